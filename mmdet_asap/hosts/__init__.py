@@ -1,0 +1,1 @@
+"""Adapters that read a framework's models, call the stages, and give that framework's results."""
