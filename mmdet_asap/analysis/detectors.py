@@ -15,7 +15,7 @@ from mmengine.registry import init_default_scope
 
 from mmdet_asap.engine.checkpoints import choose_checkpoint, load_weights, read_checkpoint
 from mmdet_asap.engine.configs import load_config, sections
-from mmdet_asap.engine.runner import data_errors
+from mmdet_asap.engine.data_errors import data_errors
 from mmdet_asap.errors import BuildError, InputError
 from mmdet_asap.shipped import config
 from mmdet_asap.stack.devices import mmcv_fault

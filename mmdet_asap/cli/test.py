@@ -26,7 +26,8 @@ def main(argv: Sequence[str]) -> None:
     from mmdet.evaluation import DumpDetResults
 
     from mmdet_asap.engine.checkpoints import choose_checkpoint, unwrapped
-    from mmdet_asap.engine.runner import build_runner, data_errors
+    from mmdet_asap.engine.data_errors import data_errors
+    from mmdet_asap.engine.runner import build_runner
 
     cfg.load_from = choose_checkpoint(cfg, args.checkpoint)
     cfg.resume = False  # A config dumped by a resumed run has it on.

@@ -13,7 +13,8 @@ def main(argv: Sequence[str]) -> None:
 
     from mmengine.device import get_device
 
-    from mmdet_asap.engine.runner import build_runner, data_errors
+    from mmdet_asap.engine.data_errors import data_errors
+    from mmdet_asap.engine.runner import build_runner
 
     if not cfg.get('train_dataloader'):
         raise InputError(f'{args.config} has no train_dataloader. Add one, to train on.')

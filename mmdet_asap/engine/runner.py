@@ -1,8 +1,5 @@
 """Builds mmengine's Runner, with checks that make a run fail at its start or not at all."""
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from mmdet.registry import RUNNERS
@@ -12,7 +9,7 @@ from mmengine.device import get_device
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmdet_asap.engine.annotations import AnnotationCheckHook, annotation_fault
+from mmdet_asap.engine.annotations import AnnotationCheckHook
 from mmdet_asap.engine.checkpoints import fit_weights, use_safe_loaders
 from mmdet_asap.engine.distributed import start_ranks
 from mmdet_asap.errors import BuildError, InputError
@@ -55,23 +52,3 @@ def build_runner(cfg: Config, *, fine_tuning: bool = False) -> Runner:
             raise BuildError(fault)
         runner.logger.warning(f'Any stock NMS or focal loss in this model will fail. {fault}')
     return runner
-
-
-@contextmanager
-def data_errors() -> Iterator[None]:
-    """Turns a missing image or a damaged annotation file into one line."""
-    try:
-        yield
-    except FileNotFoundError as error:
-        # A data loader's worker puts its whole traceback in the message.
-        cause = str(error).strip().splitlines()[-1]
-        raise InputError(f'{cause}. Restore the file, or check --data-root.') from error
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise InputError(
-            f'An annotation file is not plain UTF-8 JSON ({error}). Save or download it again.'
-        ) from error
-    except (AssertionError, LookupError, TypeError, ValueError) as error:
-        fault = annotation_fault(error)
-        if fault is None:
-            raise
-        raise InputError(fault) from error

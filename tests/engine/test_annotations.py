@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from mmdet_asap.cli.main import main
-from mmdet_asap.engine.runner import data_errors
+from mmdet_asap.engine.data_errors import data_errors
 from tests.runs import DEMO, refusal
 
 
