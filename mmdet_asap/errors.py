@@ -1,5 +1,7 @@
 """Errors that a user can cure. Each message is one line: the cause, then the cure."""
 
+from collections.abc import Iterator
+
 
 class ASAPError(Exception):
     """The command line prints these without a traceback."""
@@ -11,3 +13,10 @@ class InputError(ASAPError, ValueError):
 
 class BuildError(ASAPError, RuntimeError):
     """A part of the stack is missing, or does not compile."""
+
+
+def chain(error: BaseException | None) -> Iterator[BaseException]:
+    """`error`, then each error during whose handling the one before was raised."""
+    while error:
+        yield error
+        error = error.__context__

@@ -2,10 +2,8 @@
 
 import json
 import math
-import os
 import re
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +15,7 @@ import rich.console
 import rich.table
 from matplotlib.figure import Figure
 
-from mmdet_asap.errors import InputError
+from mmdet_asap.files import make_folder, replacing
 
 _SAVE_INTERVAL = 300  # seconds
 
@@ -59,19 +57,12 @@ class Report:
 
     def __init__(self, name: str, work_dir: str | Path) -> None:
         self.name = name
-        self.folder = Path(work_dir).expanduser()
+        self.folder = make_folder(work_dir, '--work-dir')
         self.environment: dict[str, str] = {}
         self.complete = False
         self.tables: dict[str, Table] = {}
         self.advice: list[str] = []  # sentences, then a line for the user's config
         self._plots: dict[str, None] = {}
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.folder).close()
-        except OSError as error:
-            raise InputError(
-                f'Cannot write to {self.folder} ({error.strerror}). Give another --work-dir.'
-            ) from error
 
     def put(self, table: Table) -> None:
         """Adds the table, or replaces the one of its name."""
@@ -97,12 +88,8 @@ class Report:
         self.write(f'{self.name}.md', lambda path: path.write_text(self._markdown(), 'utf-8'))
 
     def write(self, file: str, writer: Callable[[Path], object]) -> None:
-        draft = self.folder / f'.{os.getpid()}.draft'
-        try:
-            writer(draft)
-            os.replace(draft, self.folder / file)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(self.folder / file) as scratch:
+            writer(scratch)
 
     def print(self) -> None:
         # A narrow console would cut the figures short.

@@ -2,8 +2,6 @@
 
 import argparse
 import math
-import signal
-import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -38,18 +36,12 @@ def main(argv: Sequence[str]) -> None:
         max_images=args.max_iter,
     )
     report = Report(command, args.work_dir)
-    # A scheduler's stop keeps the results as Ctrl-C does.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with timing.threads(args.threads):
             report.environment = machine.describe(inputs.device)
             _run(command, args, inputs, report)
         report.complete = True
-    except KeyboardInterrupt:
-        print('Interrupted.', file=sys.stderr)
-        sys.exit(130)
     finally:
-        signal.signal(signal.SIGTERM, before)
         if report.tables:
             report.save()
             report.print()

@@ -2,12 +2,16 @@
 
 import argparse
 import importlib
+import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from mmdet_asap import __version__
-from mmdet_asap.errors import ASAPError
+from mmdet_asap.errors import ASAPError, chain
 
 _COMMANDS = {
     'setup': 'build what is missing, and report versions',
@@ -34,13 +38,44 @@ def main(argv: Sequence[str] | None = None) -> None:
     # mmengine sets this off at every `mmdet::` config, and a user can do nothing about it.
     warnings.filterwarnings('ignore', 'pkg_resources is deprecated')
     try:
-        importlib.import_module(f'mmdet_asap.cli.{command}').main(argv[1:])
+        with _stoppable():
+            importlib.import_module(f'mmdet_asap.cli.{command}').main(argv[1:])
     except ASAPError as error:
         _fail(str(error))
     except ImportError as error:
         if (error.name or '').partition('.')[0] not in _STACK:
             raise
         _fail(f'{error}. Run `mmdet-asap setup`, which builds or names what is missing.')
+
+
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    """A scheduler's stop or a closed terminal unwinds as Ctrl-C does, and all end in one line."""
+    pid, received = os.getpid(), []
+
+    def stop(number: int, _: object) -> None:
+        if os.getpid() != pid:  # A forked worker has nothing to clean up, and its pool is waiting.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        received.append(number)
+        raise KeyboardInterrupt
+
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    for number in numbers:
+        signal.signal(number, stop)
+    try:
+        yield
+    except (KeyboardInterrupt, Exception) as error:
+        # Libraries wrap the interrupt, or fail anew over workers that the same signal ended.
+        if not received and not any(isinstance(e, KeyboardInterrupt) for e in chain(error)):
+            raise
+        print('mmdet-asap: interrupted.', file=sys.stderr)
+        sys.exit(130)
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _fail(message: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from mmdet_asap.cli.run_flags import add_cfg_options, parse_options
 from mmdet_asap.errors import InputError
+from mmdet_asap.files import make_folder, refuse_to_overwrite
 
 _MOST_IMAGES = 100
 
@@ -19,7 +20,6 @@ def _train(args: argparse.Namespace) -> None:
     from mmdet_asap.engine.checkpoints import use_safe_loaders
     from mmdet_asap.engine.configs import load_config
     from mmdet_asap.engine.distributed import start_ranks
-    from mmdet_asap.rescoring.files import make_folder
     from mmdet_asap.rescoring.training import read_splits, train_rescorer
 
     cfg = load_config(args.config, options=parse_options(args.cfg_options), splits=())
@@ -36,14 +36,13 @@ def _train(args: argparse.Namespace) -> None:
     splits = read_splits(
         args.detections, args.annotations, args.val_annotations, args.val_detections
     )
-    make_folder(args.work_dir)
+    make_folder(args.work_dir, '--work-dir')
     use_safe_loaders()
     start_ranks(cfg)
     train_rescorer(cfg, *splits)
 
 
 def _apply(args: argparse.Namespace) -> None:
-    from mmdet_asap.rescoring.files import refuse_to_overwrite
     from mmdet_asap.rescoring.results import rescore_results
 
     refuse_to_overwrite(args.out, [args.rescorer, args.detections, args.annotations])
@@ -53,7 +52,6 @@ def _apply(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    from mmdet_asap.rescoring.files import refuse_to_overwrite
     from mmdet_asap.rescoring.report import FILES, write_report
     from mmdet_asap.rescoring.results import rescore_results
 

@@ -14,7 +14,8 @@ import numpy as np
 from pycocotools import mask as mask_api
 
 from mmdet_asap.errors import InputError
-from mmdet_asap.rescoring.files import StrPath, read_entries, read_without_masks
+from mmdet_asap.files import StrPath
+from mmdet_asap.rescoring.files import read_entries, read_without_masks
 
 Id = int | str
 

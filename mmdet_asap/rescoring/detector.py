@@ -16,8 +16,8 @@ from mmengine.structures import InstanceData
 from torch import nn
 
 from mmdet_asap.errors import InputError
+from mmdet_asap.files import StrPath
 from mmdet_asap.rescoring.batches import make_batch
-from mmdet_asap.rescoring.files import StrPath
 from mmdet_asap.rescoring.rescorer import Rescorer
 
 Model = TypeVar('Model', bound=nn.Module)

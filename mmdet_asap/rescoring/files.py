@@ -7,13 +7,10 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import IO, Any
 
 from mmdet_asap.errors import InputError
-
-StrPath = str | os.PathLike[str]
+from mmdet_asap.files import StrPath, replacing
 
 _CHUNK = 1 << 20
 _MAX_ENTRY_CHARACTERS = 1 << 26
@@ -92,38 +89,6 @@ def read_entries(path: StrPath) -> Iterator[Any]:
             text, position = (text + more).lstrip(), 0
         if _read_past_spaces(stream, text[position:]):
             raise InputError(f'{path} goes on after its list ends. Join the lists into one.')
-
-
-def refuse_to_overwrite(out: StrPath, inputs: Iterable[StrPath]) -> None:
-    for path in inputs:
-        if os.path.exists(out) and os.path.exists(path) and os.path.samefile(out, path):
-            raise InputError(f'The output {out} is also an input. Choose another path.')
-
-
-def make_folder(path: StrPath) -> None:
-    try:
-        os.makedirs(path, exist_ok=True)
-    except OSError as error:
-        raise InputError(
-            f'Cannot make the folder {path}: {error.strerror}. Choose another.'
-        ) from None
-
-
-@contextmanager
-def replacing(path: StrPath) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` if the block succeeds."""
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise InputError(f'Cannot write {path}: it is not a regular file. Give a file name.')
-    make_folder(target.parent)
-    try:
-        # The scratch file has the final name, since gzip stores it for whatever unpacks the file.
-        with TemporaryDirectory(prefix='.', dir=target.parent) as folder:
-            scratch = Path(folder, Path(path).name)
-            yield scratch
-            os.replace(scratch, target)
-    except OSError as error:
-        raise InputError(f'Cannot write {path}: {error.strerror}. Choose another path.') from None
 
 
 def write_entries(path: StrPath, entries: Iterable[Any]) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_matrix
 
+from mmdet_asap.files import StrPath, replacing
 from mmdet_asap.rescoring.coco import Annotations, owners
 from mmdet_asap.rescoring.figures import draw_changes, draw_cooccurrence
-from mmdet_asap.rescoring.files import StrPath, replacing
 from mmdet_asap.rescoring.results import RescoredResults
 from mmdet_asap.rescoring.targets import match_targets
 

@@ -9,10 +9,10 @@ import torch
 from mmengine.registry import MODELS
 
 from mmdet_asap.errors import InputError
+from mmdet_asap.files import StrPath, replacing
 from mmdet_asap.rescoring.base import RescoringNetwork
 from mmdet_asap.rescoring.batches import Batch, gather
 from mmdet_asap.rescoring.coco import Annotations, Detections, Id
-from mmdet_asap.rescoring.files import StrPath, replacing
 
 FORMAT_VERSION = 1
 _DETECTIONS_PER_BATCH = 4096

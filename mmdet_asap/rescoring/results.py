@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from mmdet_asap.files import StrPath
 from mmdet_asap.rescoring.coco import (
     Annotations,
     Detections,
@@ -14,7 +15,7 @@ from mmdet_asap.rescoring.coco import (
     read_detections,
     with_categories,
 )
-from mmdet_asap.rescoring.files import StrPath, read_entries, write_entries
+from mmdet_asap.rescoring.files import read_entries, write_entries
 from mmdet_asap.rescoring.precision import BoxAP
 from mmdet_asap.rescoring.rescorer import Rescorer
 

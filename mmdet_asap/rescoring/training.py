@@ -15,6 +15,7 @@ from mmengine.runner import Runner
 from torch.utils.data import Dataset
 
 from mmdet_asap.errors import InputError
+from mmdet_asap.files import StrPath
 from mmdet_asap.rescoring.base import check_positive
 from mmdet_asap.rescoring.batches import gather
 from mmdet_asap.rescoring.coco import (
@@ -24,7 +25,6 @@ from mmdet_asap.rescoring.coco import (
     read_detections,
     with_categories,
 )
-from mmdet_asap.rescoring.files import StrPath
 from mmdet_asap.rescoring.precision import BoxAP
 from mmdet_asap.rescoring.rescorer import Rescorer, build_network
 from mmdet_asap.rescoring.selection import RescoredAP, SelectionHook
