@@ -9,7 +9,7 @@ import torch
 
 from mmdet_asap import __version__
 from mmdet_asap.errors import InputError
-from mmdet_asap.ops import build
+from mmdet_asap.ops.runtime import build
 from mmdet_asap.stack import packages
 
 

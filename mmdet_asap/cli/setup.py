@@ -34,7 +34,7 @@ def main(argv: Sequence[str]) -> None:
 
     from mmengine.device import get_device
 
-    from mmdet_asap.ops import build, cuda
+    from mmdet_asap.ops.runtime import build, cuda
     from mmdet_asap.stack.devices import mmcv_fault
 
     build.load()

@@ -5,7 +5,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from ..models import accelerate
-from ..ops.table import check_fraction
+from ..ops.arguments import check_fraction
 
 
 @HOOKS.register_module()

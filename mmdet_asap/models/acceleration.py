@@ -14,9 +14,9 @@ from mmengine.logging import print_log
 from torch import nn
 
 from ..errors import InputError
-from ..ops import build
+from ..ops.arguments import check_fraction
 from ..ops.rule import read_rule
-from ..ops.table import check_fraction
+from ..ops.runtime import build
 from .recipes import POST_PROCESSING, RECIPES, Accelerated, asks_for_our_nms, fast_class
 from .rpn_head import FastProposals
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..ops import NeighborTable, neighbor_table
+from ..ops.arguments import check_fraction, check_positive
 from ..ops.maxpool import maxpool, maxpool_windows
 from ..ops.rule import read_rule
-from ..ops.table import check_fraction, check_positive
 
 
 class ProposalNMS:

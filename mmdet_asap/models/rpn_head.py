@@ -11,7 +11,8 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from ..errors import InputError
-from ..ops import build, rpn_proposals
+from ..ops import rpn_proposals
+from ..ops.runtime import build
 from .any_coder import objectness, proposals_by_coder
 from .boxes import is_plain, scale_factor
 from .nms import build_nms

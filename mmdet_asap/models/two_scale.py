@@ -15,8 +15,8 @@ from torch.nn import functional as F
 
 from ..errors import InputError
 from ..ops import batched_nms
+from ..ops.arguments import check_positive
 from ..ops.rule import read_rule
-from ..ops.table import check_positive
 
 _SOFT_NMS = dict(type='soft_nms', method='gaussian', sigma=0.55)
 _SIZE_DIVISOR = 32  # Necks that double a map's size need this, whatever the config pads to.

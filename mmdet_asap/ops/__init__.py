@@ -1,5 +1,6 @@
 """Tensors in, tensors out. These ops import neither mmdet nor mmengine."""
 
+from . import decoding, maxpool  # noqa: F401 (every op is declared before the library loads)
 from .greedy import batched_nms, multiclass_nms, nms, soft_nms
 from .proposals import Proposals, asap_nms, rpn_proposals
 from .selection import Selection, select

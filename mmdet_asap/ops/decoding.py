@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
-from .dispatch import call
+from .padding import floats, longs
+from .runtime.dispatch import declare
 from .table import NeighborTable
 
 MAX_LOG_RATIO = abs(math.log(16 / 1000))  # the coder's wh_ratio_clip
+LOG_RATIO_RANGE = -MAX_LOG_RATIO, MAX_LOG_RATIO
 
 
 def frame(img_shape: Sequence[float] | None, scale_factor: Sequence[float]) -> tuple[float, ...]:
@@ -17,6 +20,14 @@ def frame(img_shape: Sequence[float] | None, scale_factor: Sequence[float]) -> t
     if img_shape is None:
         return -math.inf, math.inf, math.inf, 1 / scale_x, 1 / scale_y
     return 0.0, img_shape[1], img_shape[0], 1 / scale_x, 1 / scale_y
+
+
+def coder_numbers(
+    means: Sequence[float], stds: Sequence[float], log_ratio_range: Sequence[float]
+) -> tuple[float, ...]:
+    """core/box.h's Coder."""
+    least, greatest = log_ratio_range
+    return *means, *stds, greatest, least
 
 
 def decode_anchors(
@@ -31,6 +42,7 @@ def decode_anchors(
     means: Sequence[float],
     stds: Sequence[float],
     min_bbox_size: float,
+    log_ratio_range: Sequence[float] = LOG_RATIO_RANGE,
 ) -> tuple[Tensor, Tensor]:
     """One image's (N, 4) boxes and (N,) labels. A box that is too small or not finite is all NaN.
 
@@ -39,6 +51,13 @@ def decode_anchors(
         indices: (N,) as `select` gives them, level after level.
         counts: how many of them each level has.
     """
-    words = [table.words(indices) for table in tables]
-    settings = classes, image_frame, (*means, *stds, MAX_LOG_RATIO), min_bbox_size
-    return call('decode_anchors', indices, bbox_preds, words, image, indices, counts, *settings)
+    packed = [table.packed(indices) for table in tables]
+    settings = classes, image_frame, coder_numbers(means, stds, log_ratio_range), min_bbox_size
+    return _decode_anchors(indices, bbox_preds, packed, image, indices, counts, *settings)
+
+
+def _fake(deltas: Any, tables: Any, image: int, indices: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return floats(indices, indices.numel(), 4), longs(indices, indices.numel())
+
+
+_decode_anchors = declare('decode_anchors', _fake)

@@ -4,7 +4,7 @@ Shapes: N boxes in, C classes, K boxes kept. Results are fp32, best first, and t
 lower index. A box with a NaN score or a corner that is not finite is dropped.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,10 +12,16 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .dispatch import call
-from .rule import HARD, Rule, hard_rule, read_rule, soft_rule
+from .arguments import MAX_CANDIDATES, as_limit, as_tensor, check_size, check_threshold, one_per_box
+from .rule import Rule, either_threshold, hard_rule, read_rule, soft_rule
+from .runtime.dispatch import can_read, declare
+from .runtime.self_check import Samples
+from .survivors import as_given, fake_survivors, trim, wants_gradient, with_gradient
 
 Array = TypeVar('Array', Tensor, np.ndarray)
+
+_SOFT_IOU = 0.3
+_FEW_SCORES = 1 << 14  # filling a row of padding for each is cheaper than counting candidates
 
 
 def nms(
@@ -34,16 +40,16 @@ def nms(
     name). A positive `score_threshold` drops scores up to it, and a positive `max_num` ends the
     work at that many boxes. With `offset=1`, a box's last pixel counts as inside it.
     """
-    threshold = iou_threshold if iou_thr is None else iou_thr
+    threshold = either_threshold(iou_threshold, iou_thr)
     if threshold is None:
         raise InputError('nms needs an iou_threshold: pass one between 0 and 1.')
-    return _suppress(boxes, scores, None, hard_rule(threshold, offset, score_threshold, max_num))
+    return suppress(boxes, scores, None, hard_rule(threshold, offset, score_threshold, max_num))
 
 
 def soft_nms(
     boxes: Array,
     scores: Array,
-    iou_threshold: float = 0.3,
+    iou_threshold: float = _SOFT_IOU,
     sigma: float = 0.5,
     min_score: float = 1e-3,
     method: str = 'linear',
@@ -57,9 +63,11 @@ def soft_nms(
     From `iou_threshold` up, 'linear' multiplies a score by 1 - IoU and 'naive' by 0. 'gaussian'
     multiplies it by exp(-IoU^2 / sigma) at any IoU. No box below `min_score` is returned.
     """
-    threshold = iou_threshold if iou_thr is None else iou_thr
-    rule = soft_rule(threshold, sigma, min_score, method, offset, max_num)
-    return _suppress(boxes, scores, None, rule)
+    if iou_thr is not None:
+        given = None if iou_threshold is _SOFT_IOU else iou_threshold
+        iou_threshold = either_threshold(given, iou_thr)
+    rule = soft_rule(iou_threshold, sigma, min_score, method, offset, max_num)
+    return suppress(boxes, scores, None, rule)
 
 
 def batched_nms(
@@ -75,10 +83,10 @@ def batched_nms(
 
     `nms_cfg` holds `type` and that function's arguments. None only sorts the boxes.
     """
+    rule = read_rule(nms_cfg).limited_to(as_limit('max_num', max_num))
     if nms_cfg is not None:
         class_agnostic = nms_cfg.get('class_agnostic', class_agnostic)
-    rule = read_rule(nms_cfg).limited_to(max_num)
-    return _suppress(boxes, scores, None if class_agnostic else idxs, rule)
+    return suppress(boxes, scores, None if class_agnostic else idxs, rule)
 
 
 def multiclass_nms(
@@ -94,7 +102,7 @@ def multiclass_nms(
     """NMS in each class, on the scores above `score_thr`.
 
     Args:
-        multi_bboxes: (N, 4) boxes that the classes share, or (N, 4C).
+        multi_bboxes: (N, 4) boxes that the classes share, or (N, 4C) or (N, C, 4).
         multi_scores: (N, C + 1), with the background last.
         score_factors: (N,) multipliers for the scores that pass `score_thr`.
 
@@ -104,63 +112,79 @@ def multiclass_nms(
     """
     if box_dim != 4:
         raise InputError(f"box_dim is {box_dim}: use mmdet's multiclass_nms for rotated boxes.")
-    rule = read_rule(nms_cfg).limited_to(max_num)
+    rule = read_rule(nms_cfg).limited_to(as_limit('max_num', max_num))
     agnostic = nms_cfg is not None and bool(nms_cfg.get('class_agnostic', False))
-    factors = None if score_factors is None else score_factors.reshape(-1)
-    inputs = multi_bboxes, multi_scores, factors, score_thr, agnostic
-    dets, indices = _trim(call('multiclass_nms', multi_bboxes, *inputs, *rule))
-    classes = max(multi_scores.shape[1] - 1, 1)
+    boxes = as_tensor('multi_bboxes', multi_bboxes, width=4)
+    if boxes.ndim == 3 and boxes.shape[2] == 4:
+        check_size('multi_bboxes', boxes.numel() // 4)  # flattening may copy
+        boxes = boxes.flatten(1)
+    scores = as_tensor('multi_scores', multi_scores, boxes, width=2)
+    if score_factors is not None:
+        score_factors = as_tensor('score_factors', score_factors, boxes).reshape(-1)
+    threshold = check_threshold('score_thr', score_thr)
+    result = suppress_classes(boxes, scores, threshold, rule, agnostic, score_factors)
+    if not isinstance(multi_bboxes, Tensor):
+        result = tuple(tensor.detach().numpy() for tensor in result)  # type: ignore[misc]
+    return result if return_inds else result[:2]
+
+
+def suppress(boxes: Array, scores: Array, labels: Any, rule: Rule) -> tuple[Array, Array]:
+    """`batched_nms` by a rule that is already read. With no labels, all boxes compete."""
+    if (
+        type(boxes) is type(scores) is Tensor
+        and scores.ndim == 1
+        and not (boxes.requires_grad or scores.requires_grad)
+    ):  # the usual case, sooner
+        labels = labels if labels is None else one_per_box('idxs', labels, boxes)
+        return trim(_nms(boxes, boxes, scores, labels, *rule))
+    corners = as_tensor('boxes', boxes, width=4)
+    ranks = one_per_box('scores', scores, corners)
+    labels = labels if labels is None else one_per_box('idxs', labels, corners)
+    result = _nms(corners, corners, ranks, labels, *rule)
+    return as_given(result, boxes, corners, ranks, rule.method)
+
+
+def suppress_classes(
+    boxes: Tensor,
+    scores: Tensor,
+    threshold: float,
+    rule: Rule,
+    class_agnostic: bool,
+    factors: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """`multiclass_nms` with `return_inds`, by a rule that is already read."""
+    if rule.max_num <= 0 and can_read(scores) and _FEW_SCORES < scores.numel() <= MAX_CANDIDATES:
+        # However the threshold rounds to the scores' type, >= misses no candidate.
+        rule = rule.limited_to(int(torch.count_nonzero(scores >= threshold)) + 1)
+    inputs = boxes, scores, factors, threshold, class_agnostic
+    dets, indices = trim(_multiclass_nms(boxes, *inputs, *rule))
+    classes = max(scores.shape[1] - 1, 1)
     labels = indices % classes
-    if _wants_gradient(multi_bboxes, multi_scores, factors):
+    if wants_gradient(boxes, scores, factors):
         rows = indices // classes
-        boxes = multi_bboxes.reshape(-1, 4)[rows if multi_bboxes.shape[1] == 4 else indices]
-        scores = multi_scores[rows, labels] * (1 if factors is None else factors[rows])
-        dets = _with_gradient(dets, boxes, scores, rule.method)
-    return (dets, labels, indices) if return_inds else (dets, labels)
+        kept_boxes = boxes.reshape(-1, 4)[rows if boxes.shape[1] == 4 else indices]
+        kept_scores = scores[rows, labels] * (1 if factors is None else factors[rows])
+        dets = with_gradient(dets, kept_boxes, kept_scores, rule.method)
+    return dets, labels, indices
 
 
-def _suppress(
-    boxes: Array, scores: Array, labels: Tensor | None, rule: Rule
-) -> tuple[Array, Array]:
-    if type(boxes) is type(scores) is Tensor and not (boxes.requires_grad or scores.requires_grad):
-        return _trim(call('nms', boxes, boxes, scores, labels, *rule))  # the usual case, sooner
-    box_tensor = as_tensor(boxes)
-    result = call('nms', box_tensor, box_tensor, as_tensor(scores), labels, *rule)
-    return finish(result, boxes, scores, rule.method)
+def _fake_nms(boxes: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return fake_survivors(boxes, boxes.shape[0], max_num=rest[-1])
 
 
-def as_tensor(array: Any) -> Tensor:
-    # The copy takes care of numpy's negative strides and read-only arrays.
-    return array if isinstance(array, Tensor) else torch.from_numpy(np.array(array))
+def _fake_multiclass(boxes: Tensor, scores: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return fake_survivors(boxes, scores.shape[0] * (scores.shape[1] - 1), max_num=rest[-1])
 
 
-def finish(
-    result: Sequence[Tensor], boxes: Any, scores: Any, method: int = HARD
-) -> tuple[Any, Any]:
-    """An op's padded result in the form that mmcv gives for these inputs."""
-    dets, indices = _trim(result)
-    if not isinstance(boxes, Tensor):
-        return dets.numpy(), indices.numpy()
-    if _wants_gradient(boxes, scores):
-        dets = _with_gradient(dets, boxes[indices], as_tensor(scores)[indices], method)
-    return dets, indices
+def _nms_cases() -> Iterator[tuple[Any, ...]]:
+    samples, labels = Samples(), torch.arange(1200) % 2
+    yield samples.boxes(1200), samples.scores(1200), labels, *hard_rule(0.4, 1, 0, -1)
 
 
-def _trim(result: Sequence[Any]) -> tuple[Tensor, Tensor]:
-    dets, indices, count = result
-    kept, rows = count.item(), indices.shape[0]
-    if kept == rows:
-        return dets, indices
-    if rows > 2 * kept + 4096:  # a view would hold all the padding in memory
-        return dets[:kept].clone(), indices[:kept].clone()
-    return dets.resize_(kept, 5), indices.resize_(kept)  # a third of a slice's time
+def _multiclass_cases() -> Iterator[tuple[Any, ...]]:
+    samples, gaussian = Samples(), soft_rule(0.3, 0.5, 0.05, 'gaussian', 0, 200)
+    yield samples.boxes(1200), samples.scores(1200, 3), samples.uniform(1200), 0.1, False, *gaussian
 
 
-def _wants_gradient(*tensors: Any) -> bool:
-    return torch.is_grad_enabled() and any(getattr(t, 'requires_grad', False) for t in tensors)
-
-
-def _with_gradient(dets: Tensor, boxes: Tensor, scores: Tensor, method: int) -> Tensor:
-    """As in mmcv, gradients reach the kept boxes, and their scores unless those are decayed."""
-    kept_scores = scores.float() if method == HARD else dets[:, 4]
-    return torch.cat([boxes.float(), kept_scores[:, None]], dim=1)
+_nms = declare('nms', _fake_nms, _nms_cases)
+_multiclass_nms = declare('multiclass_nms', _fake_multiclass, _multiclass_cases)

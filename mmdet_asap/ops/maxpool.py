@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .dispatch import call
-from .table import as_templates, check_positive
+from .arguments import check_positive
+from .padding import floats
+from .runtime.dispatch import declare
+from .table import as_templates
 
 _SAME_RATIO = 0.1  # in log aspect ratio; allows for templates rounded to whole pixels
 
@@ -34,4 +36,7 @@ def maxpool_windows(
 
 def maxpool(logits: Tensor, windows: Tensor) -> Tensor:
     """(B, A, H, W) logits with NaN, which is no candidate, for the anchors that lose."""
-    return call('maxpool', logits, logits, windows)
+    return _maxpool(logits, logits, windows if logits.is_cpu else windows.to(logits.device))
+
+
+_maxpool = declare('maxpool', lambda logits, windows: floats(logits, *logits.shape))

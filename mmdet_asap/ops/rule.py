@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..errors import InputError
+from .arguments import as_limit, as_number, check_fraction, check_positive, check_threshold
 
 HARD = 0  # core/box.h's Method
 _SOFT_METHODS = {'naive': 1, 'linear': 2, 'gaussian': 3}
@@ -34,22 +35,56 @@ class Rule(NamedTuple):
 
 def hard_rule(iou_threshold: float, offset: int, score_threshold: float, max_num: int) -> Rule:
     # As in mmcv, a threshold of 0 lets negative scores through.
-    floor = -math.inf if score_threshold <= 0 else score_threshold
-    return Rule(HARD, iou_threshold, 0.0, 0.0, offset, floor, max_num)
+    floor = -math.inf
+    if type(score_threshold) is not int or score_threshold > 0:
+        given = check_threshold('score_threshold', score_threshold)
+        floor = given if given > 0 else floor
+    threshold, limit = check_fraction('iou_threshold', iou_threshold), as_limit('max_num', max_num)
+    return Rule(HARD, threshold, 0.0, 0.0, _as_offset(offset), floor, limit)
 
 
 def soft_rule(
     iou_threshold: float, sigma: float, min_score: float, method: str, offset: int, max_num: int
 ) -> Rule:
-    if method not in _SOFT_METHODS:
+    if not isinstance(method, str) or method not in _SOFT_METHODS:
         raise InputError(f"Soft-NMS has no method {method!r}: use 'linear', 'gaussian' or 'naive'.")
-    return Rule(_SOFT_METHODS[method], iou_threshold, sigma, min_score, offset, -math.inf, max_num)
+    return Rule(
+        _SOFT_METHODS[method],
+        check_fraction('iou_threshold', iou_threshold),
+        (check_positive if method == 'gaussian' else as_number)('sigma', sigma),
+        check_threshold('min_score', min_score),
+        _as_offset(offset),
+        -math.inf,
+        as_limit('max_num', max_num),
+    )
+
+
+def either_threshold(iou_threshold: Any, iou_thr: Any) -> Any:
+    """`iou_thr` is mmcv's older name. As in mmcv, only one of the two may be given."""
+    if iou_thr is None:
+        return iou_threshold
+    if iou_threshold is not None:
+        raise InputError(
+            f'Got both iou_threshold={iou_threshold!r} and its older name iou_thr={iou_thr!r}: '
+            'keep iou_threshold alone.'
+        )
+    return iou_thr
+
+
+def _as_offset(offset: Any) -> int:
+    if type(offset) is int and 0 <= offset <= 1:
+        return offset
+    if as_number('offset', offset) not in (0, 1):
+        raise InputError(f'offset is {offset!r}: set it to 0 or 1.')
+    return int(offset)
 
 
 def read_rule(nms_cfg: Mapping[str, Any] | None) -> Rule:
     """Raises InputError for a type or option that is not supported. None suppresses nothing."""
     if nms_cfg is None:
         return hard_rule(1.0, 0, 0, -1)
+    if not hasattr(nms_cfg, 'keys'):
+        raise InputError(f"nms_cfg is {nms_cfg!r}: pass dict(type='nms', iou_threshold=...).")
     # ConfigDict's own look-ups are several times slower.
     cfg = dict(dict.items(nms_cfg)) if isinstance(nms_cfg, dict) else dict(nms_cfg)
     kind = cfg.get('type', 'nms')
@@ -57,7 +92,7 @@ def read_rule(nms_cfg: Mapping[str, Any] | None) -> Rule:
         kind = nms_cfg['type']  # a config that imports it holds a stand-in until this look-up
         if getattr(kind, '__module__', '').startswith(('mmcv.', 'mmdet_asap.')):
             kind = kind.__name__
-    if kind not in _OPTIONS:
+    if not isinstance(kind, str) or kind not in _OPTIONS:
         raise InputError(f"NMS type {kind!r} is not supported here: use 'nms' or 'soft_nms'.")
     if not cfg.keys() <= _OPTIONS[kind]:
         unknown = ', '.join(sorted(cfg.keys() - _OPTIONS[kind]))
@@ -65,7 +100,7 @@ def read_rule(nms_cfg: Mapping[str, Any] | None) -> Rule:
             f'NMS type {kind!r} has no option {unknown}: remove it, or add _delete_=True if it is '
             'inherited.'
         )
-    threshold = cfg.get('iou_threshold', cfg.get('iou_thr'))
+    threshold = either_threshold(cfg.get('iou_threshold'), cfg.get('iou_thr'))
     offset, max_num = cfg.get('offset', 0), cfg.get('max_num', -1)
     if kind == 'soft_nms':
         decay = cfg.get('sigma', 0.5), cfg.get('min_score', 1e-3), cfg.get('method', 'linear')

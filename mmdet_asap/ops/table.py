@@ -1,14 +1,14 @@
 """The neighbour table of one level of anchors."""
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .dispatch import call
+from .arguments import as_tensor, check_fraction, check_positive
+from .runtime.dispatch import declare
 
 
 class NeighborTable:
@@ -30,13 +30,11 @@ class NeighborTable:
         self.stride = stride
         self.gamma = gamma
         self.steps = steps
-        words, self.counts = call(
-            'neighbor_table', base_anchors, base_anchors, steps, *stride, gamma
-        )
-        self._words: Tensor = words
+        packed, self.counts = _neighbor_table(base_anchors, base_anchors, steps, *stride, gamma)
+        self._words: Tensor = packed  # the name that stored pickles have
         self._copies: dict[torch.device, Tensor] = {}
 
-    def words(self, like: Tensor) -> Tensor:
+    def packed(self, like: Tensor) -> Tensor:
         """The table as the kernels read it, on the device of `like`."""
         if like.is_cpu:
             return self._words
@@ -44,28 +42,18 @@ class NeighborTable:
             self._copies[like.device] = self._words.to(like.device)
         return self._copies[like.device]
 
+    words = packed  # its released name
+
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, '_copies': {}}
 
 
-def check_fraction(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
-        raise InputError(f'{name} is {value!r}: set it to a number between 0 and 1.')
-    return float(value)
-
-
-def check_positive(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
-        raise InputError(f'{name} is {value!r}: set it to a number above 0.')
-    return float(value)
-
-
 def as_templates(base_anchors: Any, stride: Any) -> tuple[Tensor, tuple[float, float]]:
     """A level's (A, 4) fp32 templates on the CPU, and its (x, y) stride."""
-    templates = torch.as_tensor(base_anchors).detach().to('cpu', torch.float32, copy=True)
+    templates = as_tensor('base_anchors', base_anchors).detach().to('cpu', torch.float32, copy=True)
     if templates.ndim != 2 or templates.shape[1] != 4:
         raise InputError(f'base_anchors has shape {list(templates.shape)}: pass (A, 4) corners.')
-    strides = torch.as_tensor(stride).reshape(-1).tolist()
+    strides = list(stride) if getattr(stride, 'ndim', isinstance(stride, Sequence)) else [stride]
     if len(strides) not in (1, 2):
         raise InputError(f'stride is {stride!r}: pass a number or an (x, y) pair.')
     return templates, (check_positive('stride', strides[0]), check_positive('stride', strides[-1]))
@@ -94,3 +82,21 @@ def neighbor_table(
         bound = check_positive('strided_above', strided_above) * (1 + 1e-6)
         steps = (1 + (cells.sqrt() > bound)).tolist()
     return NeighborTable(templates, strides, check_fraction('gamma', gamma), steps)
+
+
+def as_tables(tables: Any) -> Sequence[NeighborTable]:
+    """A table for each level. A bare table is one level."""
+    listed = tables if isinstance(tables, list | tuple) else [tables]
+    for table in listed:
+        if not isinstance(table, NeighborTable):
+            raise InputError(f'tables holds a {type(table).__name__}: use neighbor_table().')
+    return listed
+
+
+def _fake(templates: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    size, width = templates.shape[0], torch.library.get_ctx().new_dynamic_size()
+    table = templates.new_empty((size, width), dtype=torch.int32)
+    return table, templates.new_empty(size, dtype=torch.float64)
+
+
+_neighbor_table = declare('neighbor_table', _fake)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mmdet_asap.cli.main import main
-from mmdet_asap.ops import build
+from mmdet_asap.ops.runtime import build
 from tests.runs import refusal
 
 

@@ -9,8 +9,9 @@ import zlib
 import pytest
 import torch
 
-from mmdet_asap.ops import build, cuda, dispatch
-from mmdet_asap.ops.self_check import identical, moved
+from mmdet_asap.ops.runtime import build, cuda, dispatch
+from mmdet_asap.ops.runtime.declarations import cuda_ops
+from mmdet_asap.ops.runtime.self_check import identical, moved
 from tests.cuda import emulation
 
 # Their references take a minute under the sanitizer. test_kernels.py covers their sizes.
@@ -45,5 +46,5 @@ def against_cpu(request, monkeypatch):
     else:
         status = cuda.status()  # kernels that fail its check are tested all the same
         assert hasattr(torch.ops.mmdet_asap_cuda, 'enable'), status
-    for name in cuda.OPS:
+    for name in cuda_ops():
         monkeypatch.setitem(dispatch._ops, name, functools.partial(compared, name))

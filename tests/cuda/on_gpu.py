@@ -8,13 +8,14 @@ from pathlib import Path
 
 import torch
 
-from mmdet_asap.ops import cuda, nvcc
+from mmdet_asap.ops.runtime import cuda, nvcc
 
 ROOT = Path(__file__).parents[2]
 SANITIZER_TOOLS = ['memcheck', 'racecheck', 'synccheck']
 # The first CUDA call runs every kernel.
 SELF_CHECK = (
-    'import torch; from mmdet_asap.ops import cuda; exit(not cuda.has_kernels(torch.device(0)))'
+    'import torch; from mmdet_asap.ops.runtime import cuda; '
+    'exit(not cuda.has_kernels(torch.device(0)))'
 )
 
 

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from mmdet_asap.ops import nvcc
-from mmdet_asap.ops.toolchain import SOURCES
+from mmdet_asap.ops.runtime import nvcc
+from mmdet_asap.ops.runtime.toolchain import SOURCES
 
 pytestmark = pytest.mark.skipif(
     not nvcc.find(), reason='no nvcc: the CUDA sources are not compiled'

@@ -8,15 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from mmdet_asap.ops import build
+from mmdet_asap.ops.runtime import build
 from tests.cuda import emulation
 
 
 @pytest.mark.skipif(not shutil.which('g++'), reason='the emulation needs g++')
 def test_the_emulated_kernels_pass(tmp_path):
     build.load()
-    library = tmp_path / 'emulated.so'
-    build.build_library(library, emulation.recipe())
+    library = build.compile_library(tmp_path, emulation.recipe())
     tests = ['tests/ops', 'tests/cuda/test_kernels.py', 'tests/cuda/emulation/checks.py']
     tests += [
         '--ignore=tests/ops/test_against_stock.py'

@@ -7,8 +7,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mmdet_asap.errors import InputError
-from mmdet_asap.ops import build, cuda, dispatch, nms, nvcc, select, self_check
+from mmdet_asap.ops import nms, select
 from mmdet_asap.ops.maxpool import maxpool
+from mmdet_asap.ops.runtime import build, cuda, dispatch, nvcc, self_check
 
 GPU = torch.device('cuda:0')
 needs_fakes = pytest.mark.skipif(torch.__version__ < '2.4', reason='torch has no register_fake')

@@ -6,8 +6,10 @@ import sys
 import pytest
 import torch
 
-from mmdet_asap.ops import build, cuda, nms, nvcc, self_check
-from mmdet_asap.ops.self_check import identical, moved
+from mmdet_asap.ops import nms
+from mmdet_asap.ops.runtime import build, cuda, nvcc, self_check
+from mmdet_asap.ops.runtime.declarations import cuda_ops
+from mmdet_asap.ops.runtime.self_check import identical, moved
 
 if not (torch.cuda.is_available() and nvcc.find()):
     pytest.skip('no GPU or no nvcc', allow_module_level=True)
@@ -21,7 +23,7 @@ with torch.cuda.graph(torch.cuda.CUDAGraph()):
 """
 
 
-@pytest.fixture(params=cuda.OPS)
+@pytest.fixture(params=cuda_ops())
 def case(request):
     """An op, its arguments on the CPU, and its result there."""
     build.load()

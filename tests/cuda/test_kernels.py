@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from mmdet_asap.ops import asap_nms, neighbor_table, nms, nvcc, rpn_proposals, select, soft_nms
+from mmdet_asap.ops import asap_nms, neighbor_table, nms, rpn_proposals, select, soft_nms
+from mmdet_asap.ops.runtime import nvcc
 from tests.cuda import benchmark, emulation
 from tests.cuda.against_cpu import against_cpu  # noqa: F401
 from tests.ops import inputs
@@ -96,5 +97,5 @@ def test_a_box_whose_anchor_does_not_exist_is_dropped(device):
     boxes, scores = boxes_and_scores(device, 4, 'scattered')
     table, ids = neighbor_table([[0, 0, 8, 8]], 8, 1), torch.tensor([-1, 3, 4, 2**40]).to(device)
     assert asap_nms(boxes[1:2], scores[1:2], ids[1:2], table, (2, 2))[1].tolist() == [0]
-    arguments = boxes, scores, ids, [table.words(boxes)], [2, 2], 0.5, -1
+    arguments = boxes, scores, ids, [table.packed(boxes)], [2, 2], 0.5, -1
     assert torch.ops.mmdet_asap_cuda.asap_nms(*arguments)[1].tolist() == [1, -1, -1, -1]

@@ -1,6 +1,6 @@
 """Run by `make test-aarch64`, as it needs Debian's g++-aarch64-linux-gnu and qemu-user."""
 
-from mmdet_asap.ops import toolchain
+from mmdet_asap.ops.runtime import toolchain
 from tests.kernels.fuzzing import digests
 
 

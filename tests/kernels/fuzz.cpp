@@ -179,7 +179,7 @@ void fuzz_rpn_proposals() {
   vector<Box> corners(limit);
   vector<float> scores(limit);
   vector<int64_t> ids(limit), count(1);
-  problem.coder = {{0, 0, 0, 0}, {1, 1, 1, 1}, 4.135f};
+  problem.coder = {{0, 0, 0, 0}, {1, 1, 1, 1}, 4.135f, -4.135f};
   problem.iou_threshold = threshold(), problem.min_size = pick({-infinity(), 0.f, 9.f});
   problem.frames = &frame, problem.boxes = corners.data(), problem.scores = scores.data();
   problem.anchors = ids.data(), problem.counts = count.data();
@@ -207,7 +207,7 @@ void fuzz_decode_anchors() {
   vector<int64_t> indices(edge_size()), labels(indices.size());
   for (int64_t& index : indices) index = below(int(deltas.size()) / 4 * classes);
   vector<Box> corners(indices.size());
-  cpu::decode_anchors({deltas, lattice, 0, uint32_t(classes), {{0, 0, 0, 0}, {1, 1, 1, 1}, 4.135f},
+  cpu::decode_anchors({deltas, lattice, 0, uint32_t(classes), {{0, 0, 0, 0}, {1, 1, 1, 1}, 4.135f, -4.135f},
                        {0, 300, 70, 1, 0.5f}, pick({-infinity(), 9.f}), int64_t(indices.size()),
                        indices.data(), corners.data(), labels.data()});
   absorb(corners), absorb(labels);

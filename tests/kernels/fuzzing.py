@@ -1,7 +1,7 @@
 import subprocess
 from pathlib import Path
 
-from mmdet_asap.ops import build
+from mmdet_asap.ops.runtime import build
 
 KERNELS = sorted(build.SOURCES.glob('cpu/*.cpp'))
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mmdet_asap.ops import build, nms, rpn_proposals, soft_nms, toolchain
+from mmdet_asap.ops import nms, rpn_proposals, soft_nms
+from mmdet_asap.ops.runtime import build, toolchain
 from tests.kernels.fuzzing import KERNELS
 from tests.ops import inputs
 

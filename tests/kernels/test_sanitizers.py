@@ -1,4 +1,4 @@
-from mmdet_asap.ops import toolchain
+from mmdet_asap.ops.runtime import toolchain
 from tests.kernels.fuzzing import digests
 
 

@@ -17,7 +17,7 @@ from torch import nn
 import mmdet_asap
 from mmdet_asap import accelerate
 from mmdet_asap.errors import BuildError, InputError
-from mmdet_asap.ops import build as ops_build
+from mmdet_asap.ops.runtime import build as ops_build
 from tests.models.stock_heads import (
     METAS,
     SIZE,

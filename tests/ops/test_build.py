@@ -1,20 +1,21 @@
 """The build and its cache, with a shell script for a compiler."""
 
+import errno
 import multiprocessing
 import os
+import re
 import shlex
 import shutil
 import signal
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
 import torch
 
 from mmdet_asap.errors import BuildError
-from mmdet_asap.ops import build, nvcc, toolchain
+from mmdet_asap.ops.runtime import build, nvcc, toolchain
 
 # It fails on a path that was split, and runs $BEFORE and $HALFWAY as it writes $out.
 COMPILER = """#!/bin/sh
@@ -112,10 +113,18 @@ def test_a_missing_compiler_is_named(monkeypatch):
         load()
 
 
-def test_missing_headers_are_named(monkeypatch):
-    monkeypatch.setattr('importlib.util.find_spec', lambda name: None)
-    with pytest.raises(BuildError, match="mmcv's op headers are not installed"):
-        load()
+def test_mmcvs_headers_are_used_only_where_they_are(monkeypatch, tmp_path):
+    monkeypatch.setattr(toolchain, 'mmcv_headers', lambda: tmp_path)
+    with_mmcv = build.library_path()
+    assert {'-DASAP_WITH_MMCV', str(tmp_path)} < set(toolchain.recipe().compiles[0])
+    monkeypatch.setattr(toolchain, 'mmcv_headers', lambda: None)
+    assert '-DASAP_WITH_MMCV' not in toolchain.recipe().compiles[0]
+    assert build.library_path() != with_mmcv
+
+
+def test_torch_says_where_its_headers_are(monkeypatch):
+    monkeypatch.setattr('torch.utils.cpp_extension.include_paths', lambda: ['/conda/include'])
+    assert '/conda/include' in toolchain.recipe().compiles[0]
 
 
 def test_a_compilers_failure_is_one_line_and_a_log(monkeypatch):
@@ -125,8 +134,8 @@ def test_a_compilers_failure_is_one_line_and_a_log(monkeypatch):
     ) as caught:
         load()
     assert '\n' not in str(caught.value)
-    (log,) = cached()
-    assert 'In file x' in log.read_text()
+    log = re.search('see (.*log)', str(caught.value))[1]
+    assert 'In file x' in Path(log).read_text()
 
 
 @pytest.mark.parametrize(
@@ -150,7 +159,9 @@ def test_another_torch_gets_its_own_libraries(monkeypatch, owner, name, value):
     ('source', 'stale'),
     [
         ('core/box.h', [True, True]),
-        ('binding/ops.h', [True, True]),
+        ('binding/op.h', [True, True]),
+        ('binding/any_device/nms.h', [True, True]),
+        ('binding/cpu_only/a_new_op.h', [True, False]),
         ('binding/cpu.cpp', [True, False]),
         ('cpu/nms.cpp', [True, False]),
         ('binding/cuda.cpp', [False, True]),
@@ -172,15 +183,21 @@ def test_a_killed_build_is_never_loaded_and_is_cleared_later(monkeypatch, output
     process = start()
     process.join()
     assert process.exitcode == -signal.SIGKILL
-    (leftover,) = cached()
+    (leftover,) = Path(tempfile.gettempdir()).iterdir()
 
     monkeypatch.delenv('HALFWAY')
     load()
-    assert build.library_path().read_bytes() == empty_library.read_bytes()
-    assert leftover.exists()  # it could be a build that is still running
-    os.utime(leftover, (0, time.time() - 2 * 24 * 3600))
-    load_cuda('sm_90')
+    assert build.library_path().read_bytes().startswith(empty_library.read_bytes())
     assert not leftover.exists()
+
+
+def test_a_users_own_files_in_the_cache_stay():
+    notes = build.library_path().parent / 'build-release/notes.txt'
+    notes.parent.mkdir(parents=True)
+    notes.write_text('mine')
+    os.utime(notes.parent, (0, 0))
+    load()
+    assert notes.read_text() == 'mine'
 
 
 def test_ranks_that_start_together_all_load_it(monkeypatch, compiler, empty_library):
@@ -193,30 +210,57 @@ def test_ranks_that_start_together_all_load_it(monkeypatch, compiler, empty_libr
         process.join()
     assert [process.exitcode for process in processes] == [0] * 4
     assert Path(f'{compiler}.calls').read_text().count('ops.so') == 4
-    assert [path.read_bytes() for path in cached()] == [empty_library.read_bytes()]
+    (library,) = cached()
+    assert library.read_bytes().startswith(empty_library.read_bytes())
 
 
-@pytest.mark.parametrize('fault', ['No space left on device', 'Not a directory'])
-def test_a_cache_that_cannot_be_written_costs_a_warning(monkeypatch, tmp_path, caplog, fault):
-    if fault == 'Not a directory':  # unlike a read-only folder, this stops root too
-        (tmp_path / 'my cache').touch()
-        monkeypatch.setenv('MMDET_ASAP_CACHE', str(tmp_path / 'my cache/ops'))
-    monkeypatch.setenv('HALFWAY', f'case $out in *"my cache"*) echo "{fault}"; exit 1;; esac')
+def test_a_cache_that_cannot_be_written_costs_a_warning(monkeypatch, tmp_path, caplog):
+    (tmp_path / 'my cache').touch()  # unlike a read-only folder, this stops root too
+    monkeypatch.setenv('MMDET_ASAP_CACHE', str(tmp_path / 'my cache/ops'))
     load()
     assert is_loaded(tmp_path / 'my temp') and not list((tmp_path / 'my temp').iterdir())
-    assert f'({fault}), so each run compiles the ops again: set MMDET_ASAP_CACHE' in caplog.text
+    assert 'directory), so each run compiles the ops again: set MMDET_ASAP_CACHE' in caplog.text
+
+
+def test_a_full_cache_costs_a_warning(monkeypatch, tmp_path, caplog):
+    def full(handle):
+        raise OSError(errno.ENOSPC, 'No space left on device')
+
+    monkeypatch.setattr(os, 'fsync', full)
+    load()
+    assert is_loaded(tmp_path / 'my temp') and cached() == []
+    assert '(No space left on device), so each run compiles the ops again' in caplog.text
 
 
 def test_a_full_disk_is_named_and_left_clean(monkeypatch, tmp_path):
     monkeypatch.setenv('HALFWAY', 'echo "No space left on device"; exit 1')
-    with pytest.raises(BuildError, match='No space left on device.*set MMDET_ASAP_CACHE'):
+    with pytest.raises(BuildError, match='No space left on device.*set TMPDIR'):
         load()
-    assert cached() == list((tmp_path / 'my temp').iterdir()) == []
+    assert list((tmp_path / 'my temp').iterdir()) == []
 
 
-def test_a_damaged_library_is_named():
-    build.library_path().parent.mkdir()
-    build.library_path().write_text('not a library')
+@pytest.mark.parametrize(
+    'damage',
+    [
+        lambda whole: whole[: len(whole) // 2],
+        lambda whole: b'',
+        lambda whole: whole[:5000] + b'?' + whole[5001:],
+    ],
+)
+@pytest.mark.parametrize('kind', ['cpu', 'cuda'])
+def test_a_damaged_library_is_rebuilt(monkeypatch, damage, kind):
+    monkeypatch.setattr(build, '_open', lambda library: None)  # cutting a loaded one would crash
+    opened = load if kind == 'cpu' else lambda: load_cuda('sm_90')
+    opened()
+    (library,) = cached()
+    whole = library.read_bytes()
+    library.write_bytes(damage(whole))
+    opened()
+    assert library.read_bytes() == whole
+
+
+def test_a_library_that_does_not_load_is_named(compiler):
+    Path(f'{compiler}.so').write_text('not a library')
     with pytest.raises(BuildError, match=f'do not load .*delete {build.library_path()}'):
         load()
 

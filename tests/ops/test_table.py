@@ -60,14 +60,14 @@ def test_gamma_zero_makes_every_pair_neighbours():
 def test_a_tiny_gamma_keeps_the_table_small():
     base = inputs.templates(16, [2, 4, 7, 13, 24])
     table = neighbor_table(base, 16, 1e-300)
-    assert table.words(base).numel() < 20_000
+    assert table.packed(base).numel() < 20_000
     assert table.counts.isfinite().all()
 
 
 def test_a_table_survives_copying():
     table = neighbor_table(SQUARE, 4, 0.3)
     for other in (copy.deepcopy(table), pickle.loads(pickle.dumps(table))):
-        assert torch.equal(other.words(table.counts), table.words(table.counts))
+        assert torch.equal(other.packed(table.counts), table.packed(table.counts))
 
 
 @pytest.mark.parametrize(

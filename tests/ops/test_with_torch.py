@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 
 from mmdet_asap import ops
 from mmdet_asap.errors import InputError
-from mmdet_asap.ops import dispatch
 from mmdet_asap.ops.decoding import decode_anchors, frame
 from mmdet_asap.ops.maxpool import maxpool, maxpool_windows
+from mmdet_asap.ops.runtime import dispatch
 from tests.ops import inputs
 
 HARD = {'type': 'nms', 'iou_threshold': 0.5}

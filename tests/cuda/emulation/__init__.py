@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from mmdet_asap.ops import build, toolchain
-from mmdet_asap.ops.toolchain import SOURCES
+from mmdet_asap.ops.runtime import build, toolchain
+from mmdet_asap.ops.runtime.toolchain import SOURCES
 
 HERE = Path(__file__).parent
 LIBRARY = os.environ.get('EMULATED_CUDA_LIBRARY')  # set in that pytest
@@ -29,11 +29,17 @@ def recipe():
     compiler = ['g++', f'-I{HERE}', f'-I{SOURCES}', '-c']
     kernel = [*compiler, *toolchain.kernel_flags(), '-O2', '-fno-strict-aliasing']
     checks = ['-g1', '-fsanitize=address,shift', '-fno-sanitize-recover=all']
-    binding = [*compiler, *toolchain.binding_flags(), '-O0', *toolchain.binding_includes()]
+    binding = [
+        *compiler,
+        *toolchain.binding_flags(),
+        '-O0',
+        '-include',
+        str(HERE / 'cpu_as_cuda.h'),
+    ]
     return toolchain.Recipe(
         'the emulated kernels',
         [
-            [*binding, str(HERE / 'binding.cpp')],
+            [*binding, *toolchain.binding_sources('cuda')],
             [*kernel, '-fcf-protection=none', str(HERE / 'scheduler.cpp')],  # it switches stacks
             *([*kernel, *checks, '-xc++', str(path)] for path in SOURCES.glob('cuda/*.cu')),
         ],

@@ -10,8 +10,9 @@ import sys
 import pytest
 import torch
 
-from mmdet_asap.ops import cuda, nms, self_check
-from mmdet_asap.ops.toolchain import SOURCES
+from mmdet_asap.ops import nms
+from mmdet_asap.ops.runtime import cuda, self_check
+from mmdet_asap.ops.runtime.toolchain import SOURCES
 from tests.cuda import emulation
 
 pytestmark = pytest.mark.parametrize('device', ['cpu'])
@@ -43,7 +44,8 @@ def cases():
     """The self-check's, with results, after a batch in which only one image reaches its limit."""
     emulation.load()
     cases = list(self_check.cases())
-    name, (logits, deltas, tables, frames, coder, *_) = cases[0]
+    name = 'rpn_proposals'
+    logits, deltas, tables, frames, coder, *_ = dict(cases)[name]
     no_room = [0, 0, 0, 1, 1]
     cases.insert(0, (name, (logits, deltas, tables, frames[:5] + no_room, coder, 40, 1, 0.5, 0)))
     return [(*case, getattr(torch.ops.mmdet_asap, case[0])(*case[1])) for case in cases]
@@ -51,7 +53,7 @@ def cases():
 
 def agrees(cases, removed_barrier, orders):
     if removed_barrier.startswith('soft'):
-        cases = cases[-1:]
+        cases = [case for case in cases if case[0] == 'multiclass_nms']
     for seed, multiprocessors in enumerate([3, 1] * orders):
         emulation.configure(seed, multiprocessors, removed_barrier)
         for name, arguments, expected in cases:

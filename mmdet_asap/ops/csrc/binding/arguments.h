@@ -46,13 +46,16 @@ float floor_above(double threshold) {
   return std::nextafter(float(threshold), INFINITY);
 }
 
+// Means, stds, the greatest log ratio and, if it is not the opposite of that, the least.
 Coder make_coder(Floats numbers) {
-  TORCH_CHECK_VALUE(numbers.size() == 9, "The coder needs four means and four stds.");
+  TORCH_CHECK_VALUE(numbers.size() == 9 || numbers.size() == 10,
+                    "The coder needs four means and four stds.");
   Coder coder;
   for (int i = 0; i < 4; ++i) {
     coder.means[i] = float(numbers[i]), coder.stds[i] = float(numbers[4 + i]);
   }
   coder.max_log_ratio = float(numbers[8]);
+  coder.min_log_ratio = float(numbers.size() == 10 ? numbers[9] : -numbers[8]);
   return coder;
 }
 
@@ -63,17 +66,6 @@ Frame make_frame(Floats at) {
 
 // A negative minimum means none.
 float least_size(double min_size) { return min_size < 0 ? -INFINITY : float(min_size); }
-
-Rule make_rule(int64_t method, double iou_threshold, double sigma, double min_score,
-               int64_t offset) {
-  check_fraction("iou_threshold", iou_threshold);
-  TORCH_CHECK_VALUE(method >= 0 && method <= int(Method::kGaussian), "Unknown method ", method);
-  TORCH_CHECK_VALUE(offset == 0 || offset == 1, "offset is ", offset, ": set it to 0 or 1.");
-  TORCH_CHECK_VALUE(Method(method) != Method::kGaussian || float(sigma) > 0, "sigma is ", sigma,
-                    ": set it above 0.");
-  TORCH_CHECK_VALUE(!std::isnan(min_score), "min_score is NaN: set it to a number.");
-  return {Method(method), float(iou_threshold), float(sigma), float(min_score), float(offset)};
-}
 
 // Checks that an op's tensors share a device, and holds converted copies while the op runs.
 class Arguments {
@@ -105,12 +97,12 @@ class Arguments {
     TORCH_CHECK_VALUE(tensor.dim() == 4 && tensor.size(0) == batch, "A map has shape ",
                       tensor.sizes(), ": pass (images, channels, height, width) for ", batch,
                       " images.");
+    const IntArrayRef size = tensor.sizes(), stride = tensor.strides();
+    checked_size(size[1] * size[2] * size[3]);
     const at::ScalarType type = tensor.scalar_type();
     if (type != at::kFloat && type != at::kHalf && type != at::kBFloat16) {
       return maps(hold(tensor.to(at::kFloat)), batch);
     }
-    const IntArrayRef size = tensor.sizes(), stride = tensor.strides();
-    checked_size(size[1] * size[2] * size[3]);
     return {tensor.data_ptr(),
             type == at::kFloat  ? DType::kFloat
             : type == at::kHalf ? DType::kHalf

@@ -33,7 +33,7 @@ ASAP_INLINE float iou(const Box& a, const Box& b) {
 // mmdet's DeltaXYWHBBoxCoder.
 struct Coder {
   float means[4], stds[4];
-  float max_log_ratio;
+  float max_log_ratio, min_log_ratio;
 };
 
 // What one image does to a decoded box: clip it, then scale it.
@@ -45,13 +45,13 @@ struct Frame {
 ASAP_INLINE Box decode(const Box& anchor, float dx, float dy, float dw, float dh,
                        const Coder& coder, const Frame& frame) {
   const float width = anchor.x2 - anchor.x1, height = anchor.y2 - anchor.y1;
-  const float bound = coder.max_log_ratio;
+  const float low = coder.min_log_ratio, high = coder.max_log_ratio;
   const float x = (anchor.x1 + anchor.x2) * 0.5f + width * (dx * coder.stds[0] + coder.means[0]);
   const float y = (anchor.y1 + anchor.y2) * 0.5f + height * (dy * coder.stds[1] + coder.means[1]);
   const float half_width =
-      width * exponential(clamp(dw * coder.stds[2] + coder.means[2], -bound, bound)) * 0.5f;
+      width * exponential(clamp(dw * coder.stds[2] + coder.means[2], low, high)) * 0.5f;
   const float half_height =
-      height * exponential(clamp(dh * coder.stds[3] + coder.means[3], -bound, bound)) * 0.5f;
+      height * exponential(clamp(dh * coder.stds[3] + coder.means[3], low, high)) * 0.5f;
   return {clamp(x - half_width, frame.low, frame.width) * frame.scale_x,
           clamp(y - half_height, frame.low, frame.height) * frame.scale_y,
           clamp(x + half_width, frame.low, frame.width) * frame.scale_x,

@@ -14,29 +14,29 @@ namespace asap {
 
 // An anchor's place on its level.
 struct Site {
-  int32_t x, y, shape;  // shape is the template's number
+  int32_t x, y, template_id;
 };
 
 struct Lattice {
   static constexpr int kHeader = 8;
 
-  const int32_t* words;
+  const int32_t* packed;
   int32_t templates;
   int32_t rows;  // runs per pair of templates: 2 * reach + 1, or 0
 
-  ASAP_INLINE const int32_t* row(int32_t shape) const {
-    return words + shape * (kHeader + templates * rows);
+  ASAP_INLINE const int32_t* row(int32_t template_id) const {
+    return packed + template_id * (kHeader + templates * rows);
   }
 
-  ASAP_INLINE int32_t step(int32_t shape) const { return row(shape)[6] == 2 ? 2 : 1; }
+  ASAP_INLINE int32_t step(int32_t template_id) const { return row(template_id)[6] == 2 ? 2 : 1; }
 
   // False for the anchors that strided placement leaves out.
   ASAP_INLINE bool is_placed(const Site& site) const {
-    return ((site.x | site.y) & (step(site.shape) - 1)) == 0;
+    return ((site.x | site.y) & (step(site.template_id) - 1)) == 0;
   }
 
   ASAP_INLINE Box anchor(const Site& site) const {
-    const int32_t* header = row(site.shape);
+    const int32_t* header = row(site.template_id);
     const float x = float(site.x) * from_bits(header[4]), y = float(site.y) * from_bits(header[5]);
     return {from_bits(header[0]) + x, from_bits(header[1]) + y, from_bits(header[2]) + x,
             from_bits(header[3]) + y};
@@ -46,7 +46,7 @@ struct Lattice {
     if (rows == 0) return true;
     const uint32_t dy = uint32_t(b.y - a.y + (rows >> 1));
     if (dy >= uint32_t(rows)) return false;
-    const uint32_t run = uint32_t(row(a.shape)[kHeader + b.shape * rows + int32_t(dy)]);
+    const uint32_t run = uint32_t(row(a.template_id)[kHeader + b.template_id * rows + int32_t(dy)]);
     return uint32_t(b.x - a.x - int16_t(run)) < run >> 16;
   }
 };

@@ -19,7 +19,7 @@ void decode_anchors(const DecodeProblem& problem) {
       const Site site = site_of(index / problem.classes, problem.lattice.templates, maps.width);
       problem.labels[start + i] = index % problem.classes;
       anchors[i] = problem.lattice.anchor(site);
-      offsets[i] = maps.offset(problem.image, 4 * site.shape, site.y, site.x);
+      offsets[i] = maps.offset(problem.image, 4 * site.template_id, site.y, site.x);
     }
     // Apart, so that the cache misses overlap and the arithmetic vectorises.
     for (int i = 0; i < size; ++i) {

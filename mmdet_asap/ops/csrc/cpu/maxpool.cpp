@@ -27,7 +27,8 @@ class Windows {
 };
 
 // The best anchor of each window of one template. Rows are reduced first, as that vectorises.
-std::vector<Key> pool_template(const Maps& maps, int image, int shape, const int64_t* window) {
+std::vector<Key> pool_template(const Maps& maps, int image, int template_id,
+                               const int64_t* window) {
   Windows windows(maps, window[0], window[1]);
   const uint32_t width = maps.width, height = maps.height, channels = maps.channels;
   Buffer<float> row(width);
@@ -36,7 +37,7 @@ std::vector<Key> pool_template(const Maps& maps, int image, int shape, const int
   for (uint32_t top = 0; top < height; top += windows.height) {
     std::fill_n(columns.data(), width, kEmpty);
     for (uint32_t y = top; y < lesser(top + windows.height, height); ++y) {
-      const int64_t at = maps.offset(image, shape, y, 0);
+      const int64_t at = maps.offset(image, template_id, y, 0);
       const float* logits = row.data();
       if (maps.dtype == DType::kFloat && maps.x_stride == 1) {
         logits = static_cast<const float*>(maps.data) + at;
@@ -45,7 +46,7 @@ std::vector<Key> pool_template(const Maps& maps, int image, int shape, const int
       }
       Key* keys = columns.data();
       for (size_t x = 0; x < width; ++x) {
-        const Key key = make_key(logits[x], (y * width + uint32_t(x)) * channels + shape);
+        const Key key = make_key(logits[x], (y * width + uint32_t(x)) * channels + template_id);
         keys[x] = lesser(keys[x], logits[x] == logits[x] ? key : kEmpty);
       }
     }

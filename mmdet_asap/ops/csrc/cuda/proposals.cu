@@ -46,7 +46,7 @@ ASAP_DEVICE Anchored decode_anchor(const RpnProblem& problem, const Frame& frame
   const Site site = site_of(anchor - level.first_anchor, level.logits.channels, level.logits.width);
   const int64_t step = level.deltas.channel_stride, offsets[] = {0, step, 2 * step, 3 * step};
   float deltas[4];
-  load_all(level.deltas, level.deltas.offset(image, 4 * int64_t(site.shape), site.y, site.x),
+  load_all(level.deltas, level.deltas.offset(image, 4 * int64_t(site.template_id), site.y, site.x),
            offsets, deltas);
   const Box box = decode(level.lattice.anchor(site), deltas[0], deltas[1], deltas[2], deltas[3],
                          problem.coder, frame);

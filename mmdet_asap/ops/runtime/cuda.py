@@ -7,10 +7,8 @@ from pathlib import Path
 
 import torch
 
-from ..errors import BuildError, InputError
+from ...errors import BuildError, InputError
 from . import build, nvcc, self_check
-
-OPS = ('rpn_proposals', 'select', 'nms', 'multiclass_nms', 'asap_nms')
 
 _lock = threading.Lock()
 _library: Path | None = None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from ..errors import BuildError
+from ...errors import BuildError
 from . import toolchain
 from .toolchain import SOURCES
 
@@ -68,8 +68,8 @@ def compile_kernel(source: Path, codes: Sequence[str]) -> list[str]:
 def compile_binding() -> list[str]:
     """nvcc hands it to the host's compiler, with the toolkit's headers."""
     standard, *others = toolchain.binding_flags()
-    flags = [standard, f'-Xcompiler={",".join(others)}', *toolchain.binding_includes()]
-    return [*command(), *flags, '-c', str(SOURCES / 'binding/cuda.cpp')]
+    flags = [standard, f'-Xcompiler={",".join(others)}', *toolchain.binding_sources('cuda')]
+    return [*command(), *flags]
 
 
 def recipe(codes: Sequence[str]) -> toolchain.Recipe:

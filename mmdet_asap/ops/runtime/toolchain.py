@@ -9,16 +9,16 @@ import os
 import shlex
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from ..errors import BuildError
+from ...errors import BuildError
 
-SOURCES = Path(__file__).parent / 'csrc'
-TORCH = Path(torch.__file__).parent
+SOURCES = Path(__file__).parents[1] / 'csrc'
 _COMMON = ['-fPIC', '-fvisibility=hidden', '-DNDEBUG']
 _AVX2 = ['-mavx2', '-mbmi', '-mbmi2']
 INSTRUCTION_SETS = {
@@ -54,7 +54,8 @@ def kernel_flags(instructions: str | None = None) -> list[str]:
 def binding_flags() -> list[str]:
     standard = 'c++20' if torch.__version__ >= '2.13' else 'c++17'
     abi = int(torch.compiled_with_cxx11_abi())
-    return [f'-std={standard}', '-O1', *_COMMON, f'-D_GLIBCXX_USE_CXX11_ABI={abi}']
+    registry = ['-DASAP_WITH_MMCV'] if mmcv_headers() else []
+    return [f'-std={standard}', '-O1', *_COMMON, f'-D_GLIBCXX_USE_CXX11_ABI={abi}', *registry]
 
 
 def compiler() -> list[str]:
@@ -74,22 +75,41 @@ def compiler_version() -> str:
     return subprocess.run(command, capture_output=True, text=True).stdout.partition('\n')[0]
 
 
-def mmcv_headers() -> Path:
+def mmcv_headers() -> Path | None:
+    """Found without importing mmcv, which may have no ops of its own."""
     spec = importlib.util.find_spec('mmcv')
     for package in (spec and spec.submodule_search_locations) or ():
         headers = Path(package, 'ops', 'csrc', 'common')
         if (headers / 'pytorch_device_registry.hpp').exists():
             return headers
-    raise BuildError("mmcv's op headers are not installed: run `mmdet-asap setup`.")
+    return None
 
 
-def binding_includes() -> list[str]:
-    headers = [mmcv_headers(), TORCH / 'include', TORCH / 'include/torch/csrc/api/include']
-    return [f'-I{SOURCES}', *(word for path in headers for word in ('-isystem', str(path)))]
+def op_bindings(device: str) -> list[Path]:
+    """The files that each bind an op of the 'cpu' or the 'cuda' library."""
+    folders = ['any_device', 'cpu_only'] if device == 'cpu' else ['any_device']
+    return [path for name in folders for path in sorted(SOURCES.glob(f'binding/{name}/*.h'))]
+
+
+def binding_sources(device: str) -> list[str]:
+    """The arguments that compile a library's binding, with all its ops, as one file."""
+    from torch.utils.cpp_extension import include_paths  # slow to import
+
+    headers = filter(None, [mmcv_headers(), *include_paths()])
+    return [
+        f'-DASAP_{device.upper()}_LIBRARY',
+        f'-I{SOURCES}',
+        *(word for path in headers for word in ('-isystem', str(path))),
+        *(word for path in op_bindings(device) for word in ('-include', str(path))),
+        '-c',
+        str(SOURCES / f'binding/{device}.cpp'),
+    ]
 
 
 def torch_libraries() -> list[str]:
-    return [f'-L{TORCH / "lib"}', '-lc10', '-ltorch_cpu']
+    from torch.utils.cpp_extension import library_paths
+
+    return [*(f'-L{path}' for path in library_paths()), '-lc10', '-ltorch_cpu']
 
 
 def compile_kernel(source: Path) -> list[str]:
@@ -97,7 +117,7 @@ def compile_kernel(source: Path) -> list[str]:
 
 
 def recipe() -> Recipe:
-    binding = [*binding_flags(), *binding_includes(), '-c', str(SOURCES / 'binding/cpu.cpp')]
+    binding = [*binding_flags(), *binding_sources('cpu')]
     return Recipe(
         'the ops',
         [[*compiler(), *binding], *map(compile_kernel, sorted(SOURCES.glob('cpu/*.cpp')))],
@@ -107,8 +127,8 @@ def recipe() -> Recipe:
     )
 
 
-def run(command: Sequence[str], output: Path, recipe: Recipe, log: Path) -> None:
-    """Runs a compiler. A failure is one line; all that it printed goes to `log`."""
+def run(command: Sequence[str], output: Path, recipe: Recipe) -> None:
+    """Runs a compiler. A failure is one line; all that it printed goes to a log."""
     command = [*command, '-o', str(output)]
     try:
         done = subprocess.run(
@@ -126,7 +146,9 @@ def run(command: Sequence[str], output: Path, recipe: Recipe, log: Path) -> None
     for code in (errno.ENOSPC, errno.EDQUOT):
         if os.strerror(code) in done.stdout:
             raise OSError(code, os.strerror(code))
-    log.write_text(f'{shlex.join(command)}\n{done.stdout}')
+    handle, log = tempfile.mkstemp(prefix='mmdet_asap-', suffix='.log')
+    with open(handle, 'w', encoding='utf-8') as file:
+        file.write(f'{shlex.join(command)}\n{done.stdout}')
     errors = (line for line in done.stdout.splitlines() if 'error' in line or 'fatal' in line)
     cause = next(errors, f'exit status {done.returncode}').strip()
     raise BuildError(
