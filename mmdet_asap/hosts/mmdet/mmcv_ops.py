@@ -1,0 +1,83 @@
+"""Gives mmcv's ops the tensors that they assume.
+
+Their kernels read any tensor as contiguous, have no bf16, and compute coordinates in their
+inputs' type. Contiguous fp32 tensors pass through untouched.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from mmdet.models import BaseRoIExtractor, FocalLoss, SingleRoIExtractor, TOODHead
+from torch import Tensor, nn
+
+from mmdet_asap.hosts.network.tensors import (
+    autocast_type,
+    convert,
+    first_float,
+    map_floats,
+    weight_of,
+    without_autocast,
+)
+from mmdet_asap.hosts.swap import stock_class, swap
+
+# These files of mmcv.ops hold ordinary torch layers.
+_TORCH_ONLY = ('mmcv.ops.merge_cells', 'mmcv.ops.deprecated_wrappers', 'mmcv.ops.cc_attention')
+
+
+class Guarded(nn.Module):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        for weight in self.parameters():
+            if weight.dim() == 4 and weight.stride(3) != 1:  # the model was made channels-last
+                with torch.inference_mode(False):
+                    weight.data = weight.data.clone(memory_format=torch.contiguous_format)
+        return _call(super().forward, args, kwargs, weight_of(self))
+
+
+class GuardedTOODHead(TOODHead):
+    """It calls `deform_conv2d` itself."""
+
+    def deform_sampling(self, *args: Any, **kwargs: Any) -> Tensor:
+        return _call(super().deform_sampling, args, kwargs)
+
+
+def guard_mmcv_ops(model: nn.Module) -> int:
+    """Returns how many of the model's modules are guarded."""
+    guards = [(module, guard) for module in model.modules() if (guard := _guard_of(module))]
+    for module, guard in guards:
+        swap(module, guard)
+    return len(guards)
+
+
+def _guard_of(module: nn.Module) -> type | None:
+    stock: Any = stock_class(module)
+    if isinstance(module, TOODHead):
+        return GuardedTOODHead
+    if isinstance(module, BaseRoIExtractor):
+        # An extractor may round the RoIs to the maps' type. The stock one has a stage of ours.
+        return None if stock.forward is SingleRoIExtractor.forward else Guarded
+    homes = {base.__module__ for base in stock.__mro__}.difference(_TORCH_ONLY)
+    is_op = any(home.startswith('mmcv.ops.') for home in homes)
+    return Guarded if is_op or isinstance(module, FocalLoss) else None
+
+
+def _call(op: Callable, args: Any, kwargs: Any, weight: Tensor | None = None) -> Any:
+    first = first_float((args, kwargs))
+    if first is None:
+        return op(*args, **kwargs)
+    is_half = weight is not None and weight.dtype == torch.float16
+    least = torch.float16 if is_half else torch.float32
+    args, kwargs = map_floats(
+        lambda x: convert(x, torch.promote_types(x.dtype, least)), (args, kwargs)
+    )
+    with without_autocast(first.device):
+        outputs = op(*args, **kwargs)
+    if isinstance(outputs, Tensor) and outputs.requires_grad:
+        outputs.register_hook(_contiguous)
+    if autocast_type(first.device):  # the layers that follow take either type
+        return outputs
+    return map_floats(lambda y: y.to(first.dtype), outputs)
+
+
+def _contiguous(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.contiguous()

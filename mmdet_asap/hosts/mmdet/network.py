@@ -1,0 +1,146 @@
+"""Finds the parts of MMDetection's models, and says how each may run."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mmcv.cnn import ConvModule
+from mmcv.cnn.bricks.transformer import FFN
+from mmdet.models import (
+    RPN,
+    BaseDetector,
+    BaseRoIExtractor,
+    BaseRoIHead,
+    BBoxHead,
+    CascadeRoIHead,
+    ConvFCBBoxHead,
+    FCNMaskHead,
+    RetinaHead,
+    SingleStageDetector,
+    StandardRoIHead,
+    TwoStageDetector,
+)
+from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
+from mmdet.models.dense_heads.base_mask_head import BaseMaskHead
+from mmdet.models.roi_heads.shared_heads import ResLayer
+from torch import nn
+
+from mmdet_asap.hosts.mmdet.blocks import BLOCKS
+from mmdet_asap.hosts.mmdet.mmcv_ops import Guarded, guard_mmcv_ops
+from mmdet_asap.hosts.network import check_network
+from mmdet_asap.hosts.network.fusion import folding_line, fuse_blocks, runs_as
+from mmdet_asap.hosts.network.parts import (
+    Hidden,
+    Plan,
+    Precise,
+    precision_lines,
+    prepare_part,
+    stock_layers,
+)
+from mmdet_asap.hosts.swap import stock_class, swap
+
+# Their `forward` takes any layout and type, and computes no coordinates.
+_PLAIN = (*BLOCKS, RetinaHead, BBoxHead, ConvFCBBoxHead, FCNMaskHead, ResLayer)
+_HEADS = (BaseDenseHead, BaseMaskHead, BBoxHead, FCNMaskHead)
+_PRECISE = ('fc_cls', 'fc_reg', 'retina_reg', 'conv_logits')
+
+
+class StockTeacher(nn.Module):
+    """A teacher runs in eval mode without gradients, but its results are training's targets."""
+
+    def loss(self, *args: Any, **kwargs: Any) -> Any:
+        with stock_layers():
+            return super().loss(*args, **kwargs)  # type: ignore[misc]
+
+
+def prepare_network(model: nn.Module, precision: str) -> list[tuple[str, bool]]:
+    """Prepares every detector and head in `model`. Returns log lines, and whether each warns."""
+    check_network(precision)
+    guard_mmcv_ops(model)
+    parts = list(_parts(model, precision))
+    if not parts:
+        return [(f'network: {type(model).__name__} holds no backbone or head to prepare', True)]
+    for part, plan in parts:
+        fuse_blocks(part, BLOCKS)
+        _mark_layers(part, plan)
+        prepare_part(part, plan)
+    return [folding_line(model), *precision_lines(model, precision)]
+
+
+def _parts(module: Any, precision: str) -> Iterator[tuple[nn.Module, Plan]]:
+    if isinstance(module, BaseDetector) and hasattr(module, 'backbone'):
+        yield from _detector_parts(module, precision)
+    elif isinstance(module, (BaseRoIHead, *_HEADS)):
+        yield from ((head, _head_plan(head, precision)) for head in _heads(module))
+    else:
+        for child in module.children():
+            yield from _parts(child, precision)
+    if isinstance(module, BaseDetector) and any('teacher' in name for name in module._modules):
+        swap(module, StockTeacher)
+
+
+def _detector_parts(detector: Any, precision: str) -> Iterator[tuple[nn.Module, Plan]]:
+    children = {n: m for n, m in detector.named_children() if 'teacher' not in n}
+    trunk = [children.pop(name) for name in ('backbone', 'neck') if name in children]
+    heads = [head for child in children.values() for head in _heads(child)]
+    # Only code that is known to take them gets channels-last or bf16 maps.
+    is_stock = _has_methods(detector, (TwoStageDetector, SingleStageDetector, RPN))
+    roi_head = children.get('roi_head')
+    takes_raw = (
+        is_stock
+        and all(map(_is_plain, heads))
+        and (roi_head is None or _has_methods(roi_head, (StandardRoIHead, CascadeRoIHead)))
+    )
+    for part in trunk:
+        is_raw = takes_raw if part is trunk[-1] else is_stock
+        yield part, Plan(precision, 'raw' if is_raw else 'stock', views=not _is_plain(part))
+    for head in heads:
+        plan = _head_plan(head, precision)
+        yield head, plan._replace(outputs='float') if takes_raw else plan
+
+
+def _heads(module: nn.Module) -> Iterator[nn.Module]:
+    """The modules with layers whose `forward` a detector calls."""
+    if isinstance(module, BaseRoIHead | nn.ModuleList | nn.ModuleDict):
+        for child in module.children():
+            yield from _heads(child)
+    elif not (isinstance(module, BaseRoIExtractor) or _is_torch(module)) and list(
+        module.parameters()
+    ):
+        yield module
+
+
+def _head_plan(head: nn.Module, precision: str) -> Plan:
+    is_plain = _is_plain(head)
+    return Plan(precision, autocast=is_plain, views=not is_plain)
+
+
+def _mark_layers(part: nn.Module, plan: Plan) -> None:
+    for path, layer in part.named_modules():
+        if plan.autocast:
+            if path in _PRECISE:
+                swap(layer, Precise)
+        elif (
+            (isinstance(layer, ConvModule) and layer.with_activation)
+            or isinstance(layer, FFN)
+            or (isinstance(layer, nn.Linear) and path.rpartition('.')[0].endswith('fcs'))
+        ):
+            swap(layer, Hidden)
+
+
+def _is_plain(module: nn.Module) -> bool:
+    if isinstance(module, Guarded) or type(module).__module__.startswith('mmdet.models.losses.'):
+        return True
+    kinds = (nn.Sequential, nn.ModuleList, *_PLAIN)
+    is_known = _is_torch(module) or any(runs_as(module, kind) for kind in kinds)
+    return is_known and all(map(_is_plain, module.children()))
+
+
+def _is_torch(module: nn.Module) -> bool:
+    return stock_class(module).__module__.startswith(('torch.nn.', 'mmcv.cnn.bricks.wrappers'))
+
+
+def _has_methods(module: nn.Module, kinds: tuple[type, ...]) -> bool:
+    """Whether the module hands maps from part to part just as one of `kinds` does."""
+    stock = stock_class(module)
+    names = [n for n in dir(stock) if 'forward' in n or 'predict' in n or n == 'extract_feat']
+    return any(all(getattr(stock, n) is getattr(k, n, None) for n in names) for k in kinds)
