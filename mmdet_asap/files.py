@@ -18,10 +18,14 @@ _SCRATCH = '.mmdet_asap-'
 _MARK = '.made-by-mmdet_asap'
 
 
+def is_input(path: StrPath, inputs: Iterable[StrPath | None]) -> bool:
+    """Whether `path` is one of `inputs`, however either is spelt or linked."""
+    files = _identities(path)
+    return bool(files) and any(other and files & _identities(other) for other in inputs)
+
+
 def refuse_to_overwrite(out: StrPath, inputs: Iterable[StrPath | None]) -> None:
-    """Raises InputError if `out` is one of `inputs`, however either is spelt or linked."""
-    written = _identities(out)
-    if written and any(path and written & _identities(path) for path in inputs):
+    if is_input(out, inputs):
         raise InputError(f'The output {out} is also an input. Choose another path.')
 
 
@@ -51,6 +55,26 @@ def make_folder(path: StrPath, flag: str = 'path') -> Path:
     return folder
 
 
+def check_output(path: StrPath, inputs: Iterable[StrPath | None] = ()) -> Path:
+    """Proves, before long work, that a file can be written. Makes its folder, and resolves it."""
+    refuse_to_overwrite(path, inputs)
+    target = Path(os.path.realpath(os.path.expanduser(path)))
+    make_folder(target.parent)
+    if os.path.exists(target) and not os.path.isfile(target):
+        cause = OSError(errno.EINVAL, 'it is not a regular file')
+    elif os.path.exists(target) and not os.access(target, os.W_OK):
+        cause = OSError(errno.EACCES, 'it is write-protected')
+    else:
+        return target
+    raise InputError(write_fault(cause, path)) from cause
+
+
+def write_fault(error: OSError, path: StrPath) -> str:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    cure = 'Make room, or choose another path' if full else 'Choose another path'
+    return f'Cannot write {path}: {error.strerror or error}. {cure}.'
+
+
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Yields a scratch path, which takes the place of `path` if the block succeeds.
@@ -58,13 +82,9 @@ def replacing(path: StrPath) -> Iterator[Path]:
     A failed write is an InputError, caused by the OSError. Give torch.save an open file: with a
     path, it hides the OSError.
     """
-    target = Path(os.path.realpath(os.path.expanduser(path)))
+    target = check_output(path)
     try:
-        if target.exists() and not target.is_file():
-            raise OSError(errno.EINVAL, 'it is not a regular file')
-        if target.exists() and not os.access(target, os.W_OK):
-            raise OSError(errno.EACCES, 'it is write-protected')
-        with scratch_folder(make_folder(target.parent)) as folder:
+        with scratch_folder(target.parent) as folder:
             # It has the final name, which gzip stores and from which libraries take the format.
             scratch = folder / Path(os.path.abspath(path)).name
             yield scratch
@@ -78,9 +98,7 @@ def replacing(path: StrPath) -> Iterator[Path]:
         cause = error.__context__ if type(error) is RuntimeError else error
         if not isinstance(cause, OSError):
             raise
-        full = cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        cure = 'Make room, or choose another path' if full else 'Choose another path'
-        raise InputError(f'Cannot write {path}: {cause.strerror or cause}. {cure}.') from cause
+        raise InputError(write_fault(cause, path)) from cause
 
 
 @contextmanager

@@ -26,8 +26,9 @@ def pytest_configure():
 def scratch(tmp_path, monkeypatch):
     """Runs commands in tmp_path, and without yapf, which takes half of a short run's time."""
     monkeypatch.chdir(tmp_path)
-    # Runs of one name and second would share a logger, and so its file and stream.
-    monkeypatch.setattr('mmengine.logging.MMLogger._instance_dict', {})
+    # Runs of one name and second would share a logger and a visualizer, and so their files.
+    for kind in ('logging.MMLogger', 'visualization.Visualizer'):
+        monkeypatch.setattr(f'mmengine.{kind}._instance_dict', {})
     for home in ('mmengine.config.config', 'yapf.yapflib.yapf_api'):  # OneDL imports it late.
         monkeypatch.setattr(f'{home}.FormatCode', lambda text, **_: (text, False), raising=False)
 

@@ -1,7 +1,10 @@
 """Short runs of the test and train commands."""
 
 import json
+import os
+import resource
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -48,3 +51,19 @@ def run(*command, **options):
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done.stdout
+
+
+@contextmanager
+def full_disk(size):
+    """No file of this process can grow past `size` bytes. Python ignores the signal."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def cut(path):
+    """Leaves the first half of a file, as a kill during its write would."""
+    os.truncate(path, os.path.getsize(path) // 2)

@@ -1,6 +1,7 @@
 """Picks the subcommand, and prints a user's mistake as one line."""
 
 import argparse
+import errno
 import importlib
 import os
 import signal
@@ -22,6 +23,7 @@ _COMMANDS = {
     'rescore': 'train or apply a contextual rescorer',
 }
 _STACK = ('torch', 'mmengine', 'mmcv', 'mmdet', 'cv2', 'pycocotools', 'pkg_resources')
+_FILE_FAULTS = 'ENOSPC EDQUOT EFBIG EROFS EACCES EISDIR ENOTDIR EEXIST ENAMETOOLONG EIO'.split()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -37,11 +39,26 @@ def main(argv: Sequence[str] | None = None) -> None:
     command = parser.parse_args(argv[:1]).command
     # mmengine sets this off at every `mmdet::` config, and a user can do nothing about it.
     warnings.filterwarnings('ignore', 'pkg_resources is deprecated')
+    with one_line_errors():
+        importlib.import_module(f'mmdet_asap.cli.{command}').main(argv[1:])
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    """Ends the process with one line, for whatever a user can cure."""
     try:
         with _stoppable():
-            importlib.import_module(f'mmdet_asap.cli.{command}').main(argv[1:])
+            yield
     except ASAPError as error:
         _fail(str(error))
+    except BrokenPipeError:  # As in `| head`. Python would flush the pipe again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(141)
+    except OSError as error:
+        if errno.errorcode.get(error.errno or 0) not in _FILE_FAULTS:
+            raise
+        where = f' ({error.filename})' if error.filename else ''
+        _fail(f'{error.strerror}{where}. Check the path, its permissions and the free space.')
     except ImportError as error:
         if (error.name or '').partition('.')[0] not in _STACK:
             raise

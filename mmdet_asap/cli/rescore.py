@@ -4,9 +4,9 @@ import argparse
 import os
 from collections.abc import Sequence
 
-from mmdet_asap.cli.run_flags import add_cfg_options, parse_options
+from mmdet_asap.cli.run_flags import add_cfg_options, add_resume, parse_options
 from mmdet_asap.errors import InputError
-from mmdet_asap.files import make_folder, refuse_to_overwrite
+from mmdet_asap.files import check_output, refuse_to_overwrite
 
 _MOST_IMAGES = 100
 
@@ -18,8 +18,11 @@ def main(argv: Sequence[str]) -> None:
 
 def _train(args: argparse.Namespace) -> None:
     from mmdet_asap.engine.checkpoints import use_safe_loaders
-    from mmdet_asap.engine.configs import load_config
+    from mmdet_asap.engine.config_errors import config_errors
+    from mmdet_asap.engine.configs import input_files, load_config
     from mmdet_asap.engine.distributed import start_ranks
+    from mmdet_asap.engine.resume import choose_start
+    from mmdet_asap.engine.writes import safe_writes
     from mmdet_asap.rescoring.training import read_splits, train_rescorer
 
     cfg = load_config(args.config, options=parse_options(args.cfg_options), splits=())
@@ -30,16 +33,16 @@ def _train(args: argparse.Namespace) -> None:
         )
     cfg.work_dir = args.work_dir
     cfg.launcher = args.launcher or ('pytorch' if 'TORCHELASTIC_RUN_ID' in os.environ else 'none')
-    if args.resume:
-        cfg.resume = True
-        cfg.load_from = None if args.resume == 'auto' else args.resume
     splits = read_splits(
         args.detections, args.annotations, args.val_annotations, args.val_detections
     )
-    make_folder(args.work_dir, '--work-dir')
+    choose_start(cfg, args.resume)
+    data = [args.detections, args.annotations, args.val_annotations, args.val_detections]
     use_safe_loaders()
-    start_ranks(cfg)
-    train_rescorer(cfg, *splits)
+    with safe_writes(cfg, more_inputs=data), config_errors():
+        check_output(os.path.join(cfg.work_dir, 'rescorer.pth'), [*data, *input_files(cfg)])
+        start_ranks(cfg)
+        train_rescorer(cfg, *splits)
 
 
 def _apply(args: argparse.Namespace) -> None:
@@ -92,13 +95,7 @@ def _parser() -> argparse.ArgumentParser:
         help='a path, or a shipped config (default: %(default)s)',
     )
     add_cfg_options(train)
-    train.add_argument(
-        '--resume',
-        nargs='?',
-        const='auto',
-        metavar='CHECKPOINT',
-        help="go on from this checkpoint (default: the work directory's latest)",
-    )
+    add_resume(train)
     train.add_argument(
         '--launcher',
         choices=['none', 'pytorch', 'slurm', 'mpi'],

@@ -43,6 +43,16 @@ def add_cfg_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_resume(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        '--resume',
+        nargs='?',
+        const='auto',
+        metavar='CHECKPOINT',
+        help="go on from this checkpoint (default: the work directory's newest whole one)",
+    )
+
+
 def parse_options(assignments: Sequence[str]) -> dict[str, Any]:
     """The values of --cfg-options, read as mmengine reads them."""
     from mmengine import DictAction

@@ -1,11 +1,13 @@
 """`mmdet-asap test`: evaluates a detector, with the flags of MMDetection's tools/test.py."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from mmdet_asap.cli.run_flags import make_parser, read_config
 from mmdet_asap.errors import InputError
+from mmdet_asap.files import check_output
 
 if TYPE_CHECKING:
     from mmengine import Config
@@ -26,22 +28,33 @@ def main(argv: Sequence[str]) -> None:
     from mmdet.evaluation import DumpDetResults
 
     from mmdet_asap.engine.checkpoints import choose_checkpoint, unwrapped
+    from mmdet_asap.engine.config_errors import config_errors
+    from mmdet_asap.engine.configs import input_files
     from mmdet_asap.engine.data_errors import data_errors
     from mmdet_asap.engine.runner import build_runner
+    from mmdet_asap.engine.writes import safe_writes
 
     cfg.load_from = choose_checkpoint(cfg, args.checkpoint)
     cfg.resume = False  # A config dumped by a resumed run has it on.
+    if args.out:
+        check_output(args.out, input_files(cfg))
     if args.show or args.show_dir:
+        if not (cfg.get('default_hooks') or {}).get('visualization'):
+            raise InputError(
+                f'{args.config} has no hook that draws. '
+                "Set default_hooks.visualization=dict(type='DetVisualizationHook')."
+            )
         cfg = trigger_visualization_hook(cfg, args)
     if args.tta:
         _augment(cfg)
-    runner = build_runner(cfg)
-    with data_errors():
-        # As init_detector does. A rescorer checks its classes against these.
-        unwrapped(runner.model).dataset_meta = runner.test_evaluator.dataset_meta
-        if args.out:
-            runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=args.out))
-        runner.test()
+    with safe_writes(cfg, testing=True), config_errors():
+        runner = build_runner(cfg)
+        with data_errors():
+            # As init_detector does. A rescorer checks its classes against these.
+            unwrapped(runner.model).dataset_meta = runner.test_evaluator.dataset_meta
+            if args.out:
+                runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=args.out))
+            runner.test()
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -51,7 +64,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument('--out', metavar='FILE.pkl', help='save the predictions')
     parser.add_argument('--show', action='store_true', help='show the detections in a window')
-    parser.add_argument('--show-dir', metavar='DIR', help='save pictures of the detections')
+    parser.add_argument(
+        '--show-dir', metavar='DIR', type=os.path.expanduser, help='save pictures of the detections'
+    )
     parser.add_argument('--wait-time', type=float, default=2, help='seconds a picture, for --show')
     parser.add_argument('--tta', action='store_true', help='use test-time augmentation')
     return parser.parse_intermixed_args(argv)

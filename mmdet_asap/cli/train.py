@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from mmdet_asap.cli.run_flags import make_parser, read_config
+from mmdet_asap.cli.run_flags import add_resume, make_parser, read_config
 from mmdet_asap.errors import InputError
 
 
@@ -13,8 +13,11 @@ def main(argv: Sequence[str]) -> None:
 
     from mmengine.device import get_device
 
+    from mmdet_asap.engine.config_errors import config_errors
     from mmdet_asap.engine.data_errors import data_errors
+    from mmdet_asap.engine.resume import choose_start
     from mmdet_asap.engine.runner import build_runner
+    from mmdet_asap.engine.writes import safe_writes
 
     if not cfg.get('train_dataloader'):
         raise InputError(f'{args.config} has no train_dataloader. Add one, to train on.')
@@ -29,12 +32,11 @@ def main(argv: Sequence[str]) -> None:
                 'Set auto_scale_lr.base_batch_size in the config.'
             )
         cfg.auto_scale_lr.enable = True
-    if args.resume:
-        cfg.resume = True
-        cfg.load_from = None if args.resume == 'auto' else args.resume
-    runner = build_runner(cfg, fine_tuning=not cfg.get('resume'))
-    with data_errors():
-        runner.train()
+    choose_start(cfg, args.resume)
+    with safe_writes(cfg), config_errors():
+        runner = build_runner(cfg, fine_tuning=not cfg.get('resume'))
+        with data_errors():
+            runner.train()
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -43,11 +45,5 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         '--auto-scale-lr', action='store_true', help='scale the learning rate to the batch size'
     )
-    parser.add_argument(
-        '--resume',
-        nargs='?',
-        const='auto',
-        metavar='CHECKPOINT',
-        help="go on from this checkpoint (default: the work directory's latest)",
-    )
+    add_resume(parser)
     return parser.parse_args(argv)

@@ -5,22 +5,32 @@ from pathlib import Path
 
 import torch
 
+from mmdet_asap.cli.main import one_line_errors
 from mmdet_asap.engine.checkpoints import read_checkpoint
+from mmdet_asap.errors import InputError
+from mmdet_asap.files import refuse_to_overwrite, replacing
 
 
 def export(source: str | Path, target: str | Path) -> None:
     """Keep the class names and the weights, in fp16. Loading them casts back to fp32."""
+    refuse_to_overwrite(target, [source])
     checkpoint = read_checkpoint(source)
-    weights = {
-        name: value.half() if value.is_floating_point() else value
-        for name, value in checkpoint['state_dict'].items()
-    }
+    if 'state_dict' not in checkpoint or 'dataset_meta' not in checkpoint.get('meta', {}):
+        raise InputError(f'{source} names no classes. Give a checkpoint that training wrote.')
+    weights = {name: _shrunk(value) for name, value in checkpoint['state_dict'].items()}
     meta = dict(dataset_meta=dict(checkpoint['meta']['dataset_meta']))
-    torch.save(dict(meta=meta, state_dict=weights), target)
+    with replacing(target) as scratch, scratch.open('wb') as file:
+        torch.save(dict(meta=meta, state_dict=weights), file)
+
+
+def _shrunk(value: torch.Tensor) -> torch.Tensor:
+    """A variance can be past the range of fp16."""
+    return value.half() if value.is_floating_point() and value.half().isfinite().all() else value
 
 
 if __name__ == '__main__':
     parser = argparse.ArgumentParser(description=export.__doc__)
     parser.add_argument('source', help='a checkpoint that training wrote')
     parser.add_argument('target', help='the file to write')
-    export(**vars(parser.parse_args()))
+    with one_line_errors():
+        export(**vars(parser.parse_args()))

@@ -9,6 +9,7 @@ from mmdet.structures import DetDataSample
 from PIL import Image
 
 from mmdet_asap.demo.compare import Comparison
+from mmdet_asap.files import replacing
 
 MIN_SCORE = 0.5
 SCENES = 2
@@ -32,7 +33,8 @@ def save_picture(comparison: Comparison, detector: str, path: Path) -> None:
         for name, colour in zip(comparison.metainfo['classes'], colours, strict=True)
     ]
     figure.legend(handles=legend, loc='outside lower center', ncols=len(legend), frameon=False)
-    figure.savefig(path, dpi=100)
+    with replacing(path) as scratch:
+        figure.savefig(scratch, dpi=100)
 
 
 def _draw(axes: Axes, sample: DetDataSample, name: str, colours: list[Colour]) -> None:

@@ -13,6 +13,9 @@ import torch
 from mmengine.logging import HistoryBuffer
 from mmengine.utils import digit_version
 
+# Earlier torch cannot take this list, so its `weights_only` would refuse every training checkpoint.
+SUPPORTED = digit_version(torch.__version__)[:2] >= (2, 6)
+
 
 def _history_statistic(owner: object, name: str) -> Callable[..., Any]:
     """Stands in for `getattr`, which pickle uses for methods and which could reach any code."""
@@ -28,7 +31,8 @@ def _allowed() -> list[Any]:
         (_history_statistic, 'builtins.getattr'),
         np.ndarray,
         np.dtype,
-        *(type(np.dtype(name)) for name in ('float32', 'float64', 'int32', 'int64', 'uint8')),
+        *{type(np.dtype(code)) for code in np.typecodes['All']},
+        bytes,  # An empty array or string calls it.
         # numpy 1 and numpy 2 pickle the same functions under different names.
         *(
             (builder, f'numpy.{core}.multiarray.{name}')
@@ -39,8 +43,7 @@ def _allowed() -> list[Any]:
 
 
 def register() -> None:
-    # Earlier torch does not restrict `torch.load` by default, and cannot take this list.
-    if digit_version(torch.__version__)[:2] >= (2, 6):
+    if SUPPORTED:
         torch.serialization.add_safe_globals(_allowed())
 
 

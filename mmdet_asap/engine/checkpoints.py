@@ -4,8 +4,10 @@ import hashlib
 import re
 import shutil
 import sys
+import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import suppress
 from http.client import HTTPException
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,9 +24,17 @@ from tqdm import tqdm
 
 from mmdet_asap.engine import allow_list
 from mmdet_asap.errors import InputError
+from mmdet_asap.files import make_folder, replacing
 
 _URLS = ('http://', 'https://')
-_ALIASES = ('torchvision://', 'open-mmlab://', 'openmmlab://')
+_ALIASES = ('torchvision://', 'open-mmlab://', 'openmmlab://', 'mmcls://')
+_COPY = 'Copy or download the .pth file again.'
+# The ways in which torch's restricted loader names what it refuses.
+_REFUSED = re.compile(r"GLOBAL (\S+)|Unsupported global: (.+)|but got <class '(.+?)'>")
+
+
+class DamagedCheckpointError(InputError):
+    """The file is cut or garbled, as opposed to whole but refused."""
 
 
 def choose_checkpoint(cfg: mmengine.Config, given: str | None = None) -> str:
@@ -54,23 +64,59 @@ def fetch_checkpoint(source: str | Path) -> str:
 def read_checkpoint(source: str | Path, map_location: Any = 'cpu') -> dict[str, Any]:
     """What a checkpoint holds. On torch 2.6 and later, only tensors and plain data are read."""
     path = fetch_checkpoint(source)
+    _check_sums(path)
+    return _load(path, map_location=map_location)
+
+
+def peek_checkpoint(path: Path) -> dict[str, Any]:
+    """As `read_checkpoint`, but a tensor's bytes are neither checked nor read until it is used."""
+    return _load(str(path), map_location='cpu', mmap=zipfile.is_zipfile(path))
+
+
+def _load(path: str, **options: Any) -> dict[str, Any]:
     allow_list.register()  # OneDL's mmengine takes some entries off the list whenever it loads.
     try:
-        checkpoint = torch.load(path, map_location=map_location)
+        # Spelt out: an environment variable can turn the default off.
+        checkpoint = torch.load(path, weights_only=allow_list.SUPPORTED, **options)
+    except PermissionError as error:
+        raise InputError(f'Cannot read {path}: {error.strerror}. Check its owner.') from error
     except Exception as error:  # A damaged pickle can raise anything.
-        refused = re.search(r'Unsupported global: (?:GLOBAL (\S+)|(.+))', str(error))
-        if refused:
-            raise InputError(
-                f'Checkpoint {path} holds {refused[1] or refused[2]}, which could run code. '
-                "Where it was trained, save its 'state_dict' alone, and use that file."
-            ) from error
-        raise InputError(
-            f'{path} is not a torch checkpoint, or is damaged ({type(error).__name__}). '
-            'Copy or download the .pth file again.'
-        ) from error
-    if not isinstance(checkpoint, dict):
+        _check_sums(path)
+        raise _refusal(path, error) from error
+    if not isinstance(checkpoint, dict) or not isinstance(
+        checkpoint.get('state_dict', {}), Mapping
+    ):
         raise InputError(f"{path} holds no state_dict. Give a checkpoint of a detector's weights.")
     return checkpoint
+
+
+def _check_sums(path: str) -> None:
+    """torch stores checksums but never reads them, so it takes changed bytes for weights."""
+    if not zipfile.is_zipfile(path):  # The format before torch 1.6 has none.
+        return
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for entry in archive.infolist():
+                with archive.open(entry) as stream:
+                    while entry.CRC and stream.read(1 << 22):  # torch can be told to write 0.
+                        pass
+    except Exception as error:  # So can a damaged archive.
+        raise DamagedCheckpointError(f'Checkpoint {path} is damaged ({error}). {_COPY}') from error
+
+
+def _refusal(path: str, error: Exception) -> InputError:
+    cure = "Where it was trained, save its 'state_dict' alone, and use that file."
+    if held := _REFUSED.search(str(error)):
+        name = held[held.lastindex or 0]
+        return InputError(f'Checkpoint {path} holds {name}, which could run code. {cure}')
+    if zipfile.is_zipfile(path) and 'Unsupported operand' in str(error):
+        return InputError(
+            f"Checkpoint {path} was saved with a pickle_protocol that torch's safe loader cannot "
+            f'read. {cure}'
+        )
+    return DamagedCheckpointError(
+        f'{path} is not a torch checkpoint, or is damaged ({type(error).__name__}). {_COPY}'
+    )
 
 
 def load_weights(model: torch.nn.Module, source: str | Path) -> dict[str, Any]:
@@ -120,12 +166,17 @@ def use_safe_loaders() -> None:
 
 def load_from_safe(filename: str, map_location: Any = None) -> dict[str, Any]:
     """mmengine logs what follows 'load_from_' in a loader's name."""
-    return read_checkpoint(filename, map_location)
+    checkpoint = read_checkpoint(filename, map_location)
+    if str(filename).startswith('mmcls://'):
+        return stock._process_mmcls_checkpoint(checkpoint)
+    return checkpoint
 
 
 def _resolve_alias(alias: str) -> str:
     scheme, _, name = alias.partition('://')
-    if scheme != 'torchvision':
+    if scheme == 'mmcls':
+        urls = stock.get_mmcls_models()
+    elif scheme != 'torchvision':
         urls = stock.get_external_models()
         name = stock.get_deprecated_model_names().get(name, name)
     else:
@@ -144,28 +195,37 @@ def _download(url: str) -> str:
     if not re.search(r'-[0-9a-f]{8,}\.', name):
         name = f'{hashlib.sha256(url.encode()).hexdigest()[:12]}_{name}'
     path = Path(torch.hub.get_dir(), 'checkpoints', name)
-    if path.is_file():
+    if _is_whole(path):
         return str(path)
+    make_folder(path.parent, 'TORCH_HOME')
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f'{path}.lock'):
-            if not path.is_file():
+            if not _is_whole(path):
                 print(f'Downloading {url} to {path}', file=sys.stderr)
                 _save(url, path)
-    except (OSError, HTTPException) as error:
+    except (OSError, HTTPException, ValueError) as error:
         raise InputError(
-            f'Cannot download {url} ({error}). Fetch it some other way and give its path, '
-            'or try `mmdet-asap demo`, which needs no download.'
+            f'Cannot download {url} ({error.__cause__ or error}). Fetch it some other way and '
+            'give its path, or try `mmdet-asap demo`, which needs no download.'
         ) from error
     return str(path)
 
 
+def _is_whole(path: Path) -> bool:
+    """Another tool may have cached a cut file, or a proxy's error page."""
+    with suppress(DamagedCheckpointError):
+        return path.is_file() and read_checkpoint(path) is not None
+    return False
+
+
 def _save(url: str, path: Path) -> None:
     """torch's downloader would keep a file whose connection broke, and would wait for ever."""
-    partial = Path(f'{path}.partial')
-    with urlopen(url, timeout=60) as response, partial.open('wb') as file:
+    with (
+        urlopen(url, timeout=60) as response,
+        replacing(path) as scratch,
+        scratch.open('wb') as file,
+    ):
         with tqdm.wrapattr(file, 'write', total=response.length, disable=None) as counted:
             shutil.copyfileobj(response, counted)
         if response.length:
             raise HTTPException(f'the connection closed with {response.length} bytes to go')
-    partial.replace(path)

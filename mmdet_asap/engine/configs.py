@@ -4,14 +4,20 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+from unittest.mock import patch
 
+import mmengine.config.config
 from mmengine import Config
 
 from mmdet_asap.errors import ASAPError, InputError
 from mmdet_asap.shipped import config
 
 _COCO = 'http://images.cocodataset.org'
+_INPUT_KEYS = (
+    'ann_file proposal_file label_file meta_file hierarchy_file image_level_ann_file '
+    'load_from test_checkpoint checkpoint pretrained rescorer'
+).split()
 
 
 def load_config(
@@ -28,7 +34,8 @@ def load_config(
     """
     path = _locate(str(path))
     try:
-        cfg = Config.fromfile(path)
+        with patch.object(mmengine.config.config, 'open', _open_config, create=True):
+            cfg = Config.fromfile(path)
     except ASAPError:
         raise
     except Exception as error:  # A config is a program, and can raise anything.
@@ -37,6 +44,8 @@ def load_config(
             cure = f'{cause}. Install it, or add its folder to PYTHONPATH'
         elif isinstance(error, ImportError):
             cure = f'{error}. Install it, or run `mmdet-asap setup`'
+        elif isinstance(error, UnicodeDecodeError):
+            cure = 'it, or a _base_ of it, is not UTF-8 text. Save it as UTF-8'
         else:
             cure = f'{type(error).__name__}: {error}. Correct the file'
         raise InputError(f'Config {path} does not load: {cure}.') from error
@@ -52,6 +61,11 @@ def load_config(
     for split in splits:
         _check_data(cfg, split)
     return cfg
+
+
+def _open_config(file: str, mode: str = 'r', **options: Any) -> IO[Any]:
+    """Python takes the byte order mark that Windows editors write, and mmengine does not."""
+    return open(file, mode, **({**options, 'encoding': 'utf-8-sig'} if mode == 'r' else options))
 
 
 def _locate(path: str) -> str:
@@ -74,6 +88,20 @@ def sections(node: Any) -> Iterator[dict[str, Any]]:
     if isinstance(node, list | tuple):
         for child in node:
             yield from sections(child)
+
+
+def input_files(cfg: Config) -> list[str]:
+    """The config's own files, and the annotations and weights that it names."""
+    # The text has the path of each inherited file on a line before its content.
+    files = [cfg.filename, *(line for line in cfg.text.splitlines() if os.path.isabs(line))]
+    for section in sections(dict(cfg.items())):
+        for key in _INPUT_KEYS:
+            names = section.get(key)
+            for name in names if isinstance(names, list | tuple) else [names]:
+                if isinstance(name, str | Path):
+                    root = section.get('data_root') if key.endswith('_file') else None
+                    files += [name, os.path.join(root or '', name)]
+    return [str(file) for file in dict.fromkeys(files) if file]
 
 
 def _move_data(cfg: Config, root: str, needed: Sequence[str]) -> None:

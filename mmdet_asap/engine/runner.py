@@ -1,7 +1,9 @@
 """Builds mmengine's Runner, with checks that make a run fail at its start or not at all."""
 
+import re
 from typing import Any
 
+from mmdet.models import RPN
 from mmdet.registry import RUNNERS
 from mmdet.utils import setup_cache_size_limit_of_dynamo
 from mmengine import Config
@@ -10,10 +12,13 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmdet_asap.engine.annotations import AnnotationCheckHook
-from mmdet_asap.engine.checkpoints import fit_weights, use_safe_loaders
+from mmdet_asap.engine.checkpoints import fit_weights, unwrapped, use_safe_loaders
 from mmdet_asap.engine.distributed import start_ranks
+from mmdet_asap.engine.writes import PictureCheckHook
 from mmdet_asap.errors import BuildError, InputError
 from mmdet_asap.stack.devices import mmcv_fault
+
+_CLASSIFYING_HEAD = re.compile(r'(roi_head\.)?(bbox|mask)_head(\.\d+)?')
 
 
 class CheckpointFitHook(Hook):
@@ -29,13 +34,43 @@ class CheckpointFitHook(Hook):
         if not self.fine_tuning:
             fit_weights(runner.model, checkpoint, name)
         if runner.cfg.get('resume'):
-            if 'message_hub' not in checkpoint:
+            if not {'meta', 'message_hub'} <= checkpoint.keys():
                 raise InputError(
                     f'Checkpoint {name} has no training state to resume. '
                     'Start from its weights with --cfg-options load_from=PATH.'
                 )
             # Resuming would run this text as Python, only to read MMDetection 2's gpu_ids.
             checkpoint['meta'].pop('config', None)
+
+
+class LabelCheckHook(Hook):
+    """Refuses a label that a head has no output for. Losses take the first such for background."""
+
+    def before_train(self, runner: Runner) -> None:
+        model = unwrapped(runner.model)
+        self.counts = {
+            name: head.num_classes
+            for name, head in model.named_modules()
+            if _CLASSIFYING_HEAD.fullmatch(name)
+            and isinstance(getattr(head, 'num_classes', None), int)
+            and not getattr(head, 'class_agnostic', False)
+        }
+        if isinstance(model, RPN) or hasattr(model, 'language_model'):  # These renumber labels.
+            self.counts = {}
+
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        if not self.counts or not isinstance(data_batch, dict):
+            return
+        head = min(self.counts, key=self.counts.__getitem__)
+        for sample in data_batch.get('data_samples', ()):
+            labels = getattr(getattr(sample, 'gt_instances', None), 'labels', ())
+            if len(labels) and (label := int(labels.max())) >= self.counts[head]:
+                classes = runner.train_dataloader.dataset.metainfo.get('classes') or ()
+                raise InputError(
+                    f'model.{head}.num_classes is {self.counts[head]}, but the training data has '
+                    f'the label {label}. Set num_classes to {max(len(classes), label + 1)}, or '
+                    'list fewer classes in metainfo.classes.'
+                )
 
 
 def build_runner(cfg: Config, *, fine_tuning: bool = False) -> Runner:
@@ -45,6 +80,8 @@ def build_runner(cfg: Config, *, fine_tuning: bool = False) -> Runner:
     start_ranks(cfg)
     runner = RUNNERS.build(cfg) if 'runner_type' in cfg else Runner.from_cfg(cfg)
     runner.register_hook(CheckpointFitHook(fine_tuning))
+    runner.register_hook(LabelCheckHook())
+    runner.register_hook(PictureCheckHook())
     runner.register_hook(AnnotationCheckHook())
     fault = mmcv_fault(get_device())
     if fault:

@@ -21,6 +21,7 @@ from filelock import FileLock
 
 from mmdet_asap.cache import cache_folder
 from mmdet_asap.errors import BuildError
+from mmdet_asap.files import make_folder, scratch_folder
 from mmdet_asap.stack.packages import PIP, SETUPTOOLS, pip
 
 # GCC uses a precompiled header only under the flags that made it. The last two are torch's.
@@ -51,20 +52,18 @@ def build_mmcv() -> None:
         env.update(CUDA_VISIBLE_DEVICES='', FORCE_CUDA='0')
 
     folder = _workspace()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise BuildError(
-            f'Cannot create {folder} ({error.strerror}). Set MMDET_ASAP_CACHE to a writable folder.'
-        ) from error
+    make_folder(folder.parent, 'MMDET_ASAP_CACHE')
     with FileLock(f'{folder}.lock'):
+        folder.mkdir(exist_ok=True)  # Under the lock: a build that ends removes it.
         pip('install', SETUPTOOLS, 'wheel', 'ninja', 'psutil')
         source = _fetch_source(folder, env)
         flags = [*_FLAGS, *_precompile_torch(folder, compiler, env)]
         # mmcv's build reads CFLAGS for its C++ files, and ignores CXXFLAGS.
         env['CFLAGS'] = f'{shlex.join(flags)} {env.get("CFLAGS", "")}'
         _install(_compile(source, folder, env), folder)
-        shutil.rmtree(folder)
+        # Half-removed sources would pass for whole ones in the next build.
+        with scratch_folder(folder.parent) as trash:
+            folder.rename(trash / folder.name)
 
 
 def cuda_obstacle() -> str | None:

@@ -1,8 +1,11 @@
+import errno
+import signal
 import sys
 
 import pytest
 
 from mmdet_asap.cli.main import main
+from mmdet_asap.files import replacing
 from tests.runs import DEMO, refusal, run
 
 
@@ -31,3 +34,53 @@ def test_a_malformed_command_prints_the_usage(capsys, argv):
     with pytest.raises(SystemExit, match='2'):
         main(argv)
     assert 'usage: mmdet-asap' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize('number', [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize('wrapped', [False, True])
+def test_a_stop_is_one_line_and_leaves_no_partial_file(
+    tmp_path, capsys, monkeypatch, number, wrapped
+):
+    def apply(args):
+        with replacing(args.out) as scratch:
+            scratch.write_text('half')
+            try:
+                signal.raise_signal(number)
+            finally:
+                if wrapped:
+                    raise RuntimeError('DataLoader worker exited unexpectedly')
+
+    monkeypatch.setattr('mmdet_asap.cli.rescore._apply', apply)
+    usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+    before = signal.signal(number, usual)  # nohup, or a shell's `&`, may have it ignored.
+    try:
+        with pytest.raises(SystemExit, match='130'):
+            main(
+                [
+                    'rescore',
+                    'apply',
+                    'r',
+                    '--detections=d',
+                    '--annotations=a',
+                    f'--out={tmp_path}/o',
+                ]
+            )
+    finally:
+        assert signal.signal(number, before) == usual
+    assert capsys.readouterr().err == 'mmdet-asap: interrupted.\n'
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_failed_write_in_any_library_is_one_line(capsys, monkeypatch):
+    def command(_):
+        raise OSError(errno.ENOSPC, 'No space left on device', 'run.log')
+
+    monkeypatch.setattr('mmdet_asap.cli.train.main', command)
+    assert 'No space left on device (run.log)' in refusal(capsys, 'train')
+
+
+def test_an_output_that_is_an_input_is_refused(tmp_path, capsys):
+    found = tmp_path / 'D.json'
+    found.write_text('[]')
+    command = ['rescore', 'apply', 'r.pth', '--annotations', 'A.json', '--detections', found]
+    assert 'is also an input' in refusal(capsys, *command, '--out', f'{found}/')

@@ -1,9 +1,13 @@
+import shutil
+
 import mmengine
 import pytest
 
+from mmdet_asap import demo
 from mmdet_asap.cli.main import main
 from tests.runs import DEMO, metrics, refusal
 
+STOCK = 'demo/greedy_faster_rcnn.py'
 pytestmark = pytest.mark.usefixtures('scratch')
 
 
@@ -33,6 +37,12 @@ def test_tta_with_a_checkpoint_from_training(trained_checkpoint, few_scenes):
             'does not fit the model',
         ),
         ([DEMO, '--out', 'out.json'], '.pkl'),
+        ([DEMO, '--out', f'{__file__}/out.pkl'], 'not a folder'),
+        ([DEMO, '--work-dir', __file__], 'Give another --work-dir'),
+        ([DEMO, '--show-dir', __file__], 'Give another --show-dir'),
+        ([DEMO, '--cfg-options', 'model.neck.type=FNP'], "'FNP' is not in the model registry"),
+        ([DEMO, '--cfg-options', 'test_evaluator.type=CocoMetrik'], "mean 'CocoMetric'?"),
+        ([STOCK, '--cfg-options', 'model.rescorer=r.pth'], "model.base_type to 'FasterRCNN'"),
         ([DEMO, '--launcher', 'pytorch'], 'torchrun'),
         ([DEMO, '--cfg-options', 'test_checkpoint=None'], 'names no test_checkpoint'),
         ([DEMO, '--cfg-options', 'model.test_cfg.rpn.nms.gamma=1.5'], 'gamma'),
@@ -41,6 +51,23 @@ def test_tta_with_a_checkpoint_from_training(trained_checkpoint, few_scenes):
 )
 def test_a_mistake_is_one_line(capsys, argv, cause):
     assert cause in refusal(capsys, 'test', *argv)
+
+
+def test_no_output_replaces_an_input(few_scenes, tmp_path, capsys):
+    root = shutil.copytree(few_scenes, tmp_path / 'data')
+    shutil.copy(demo.checkpoint('faster_rcnn'), 'weights.pkl')
+    truth = shutil.copy(root / 'annotations/instances_val2017.json', 'truth.bbox.json')
+    (tmp_path / 'mine.py').write_text(f'_base_ = {DEMO!r}  # a comment')
+    before = {path: path.read_bytes() for path in tmp_path.rglob('*.*')}
+    metric = [f'test_evaluator.ann_file={truth}', 'test_evaluator.outfile_prefix=./truth']
+    for flags in (
+        ['--out', 'new/../weights.pkl'],
+        ['--show-dir', root / 'val2017'],
+        ['--cfg-options', *metric],
+    ):
+        command = ['test', 'mine.py', 'weights.pkl', '--data-root', root, '--work-dir', '.']
+        assert 'is also an input' in refusal(capsys, *command, *flags)
+    assert {path: path.read_bytes() for path in before} == before
 
 
 def test_mmcv_without_kernels_for_the_device_fails_at_the_start(capsys, monkeypatch):

@@ -1,10 +1,12 @@
+import shutil
+
 import pytest
 import torch
 
 from mmdet_asap import demo
 from mmdet_asap.cli.main import main
 from mmdet_asap.engine.checkpoints import read_checkpoint
-from tests.runs import DEMO, SHORT_TRAINING, refusal
+from tests.runs import DEMO, SHORT_TRAINING, cut, refusal
 
 pytestmark = pytest.mark.usefixtures('scratch')
 
@@ -12,10 +14,13 @@ pytestmark = pytest.mark.usefixtures('scratch')
 def test_resuming_goes_on_and_runs_no_text_from_the_checkpoint(trained_checkpoint, tmp_path):
     checkpoint = read_checkpoint(trained_checkpoint)
     checkpoint['meta']['config'] = "open('ran', 'w').close()"
-    torch.save(checkpoint, 'start.pth')
+    (tmp_path / 'w').mkdir()
+    torch.save(checkpoint, 'w/epoch_1.pth')
+    cut(shutil.copy('w/epoch_1.pth', 'w/epoch_2.pth'))
+    (tmp_path / 'w/last_checkpoint').touch()
     options = [*SHORT_TRAINING, 'train_cfg.max_epochs=2']
-    main(['train', DEMO, '--work-dir', 'w', '--resume', 'start.pth', '--cfg-options', *options])
-    assert [path.name for path in tmp_path.glob('w/*.pth')] == ['epoch_2.pth']
+    main(['train', DEMO, '--work-dir', 'w', '--resume', '--cfg-options', *options])
+    assert 'resumed epoch: 1' in next(tmp_path.glob('w/*/*.log')).read_text()
     assert read_checkpoint('w/epoch_2.pth')['meta']['iter'] == 4
     assert not (tmp_path / 'ran').exists()
 
@@ -39,6 +44,9 @@ def test_fine_tuning_takes_other_classes_and_scales_the_rate():
         (['--auto-scale-lr'], 'base_batch_size'),
         (['--resume', 'nothing.pth'], 'nothing.pth is not a file'),
         (['--resume', demo.checkpoint('faster_rcnn')], 'no training state'),
+        (['--work-dir', __file__], 'Give another --work-dir'),
+        (['--cfg-options', 'model.roi_head.bbox_head.num_classes=4'], 'Set num_classes to 5'),
+        (['--cfg-options', 'optim_wrapper.optimizer.type=Adamw'], "mean 'AdamW'?"),
         (['--data-root', 'nowhere'], 'zips/train2017.zip'),
         pytest.param(
             ['--amp'], 'needs a GPU', marks=pytest.mark.skipif('torch.cuda.is_available()')

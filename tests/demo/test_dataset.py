@@ -10,6 +10,7 @@ from mmdet_asap import demo
 from mmdet_asap.demo import dataset
 from mmdet_asap.demo.scenes import CLASSES, draw_scene
 from mmdet_asap.errors import InputError
+from tests.runs import cut
 
 REAL_SPLITS = dataset.SPLITS
 
@@ -73,3 +74,18 @@ def test_an_unwritable_cache_names_the_cure(tmp_path):
     (tmp_path / 'file').touch()
     with pytest.raises(InputError, match='MMDET_ASAP_CACHE'):
         dataset.ensure_scenes(tmp_path / 'file' / 'cache')
+
+
+def test_cut_and_missing_files_are_drawn_again_and_others_are_left(tmp_path):
+    root = dataset.ensure_scenes(tmp_path)
+    (root / 'val2017/mine.txt').write_text('mine')
+    whole = {path: path.read_bytes() for path in root.glob('*/*')}
+    cut(root / 'annotations/instances_val2017.json')
+    cut(root / 'val2017/000001.png')
+    (root / 'train2017/000007.png').unlink()
+    dataset.ensure_scenes(tmp_path)
+    assert {path: path.read_bytes() for path in root.glob('*/*')} == whole
+
+    (root / 'annotations/instances_val2017.json').write_text('{"mine": 1}')
+    with pytest.raises(InputError, match="not the demo's file"):
+        dataset.ensure_scenes(tmp_path)

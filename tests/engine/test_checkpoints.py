@@ -1,7 +1,9 @@
 import functools
 import http.server
+import os
 import pickle
 import threading
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from mmengine.utils import digit_version
 
 from mmdet_asap.engine import checkpoints
 from mmdet_asap.errors import InputError
+from tests.runs import cut
 
 restricted = pytest.mark.skipif(
     digit_version(torch.__version__)[:2] < (2, 6), reason='this torch opens any pickle'
@@ -47,12 +50,55 @@ def test_a_training_log_opens(tmp_path):
     assert (checkpoint['log'].statistics('mean'), checkpoint['best']) == (2, 0.5)
 
 
+@pytest.mark.parametrize(
+    'array',
+    [
+        np.unique(['cat', 'dog', '']),
+        np.array([b'cat']),
+        np.array(['cat'], object),
+        np.array(['2020-01-01'], 'datetime64[D]'),
+        np.ones(2, [('id', 'i4'), ('name', 'U3')]),
+        np.ones(0),
+        *(np.ones(2, code) for code in '?bhHIQeF'),
+    ],
+    ids=lambda array: f'{array.dtype}{array.shape}',
+)
+def test_plain_numpy_data_opens(tmp_path, array):
+    torch.save({'array': array, 'scalars': list(array)}, tmp_path / 'a.pth')
+    checkpoint = checkpoints.read_checkpoint(tmp_path / 'a.pth')
+    assert checkpoint['array'].dtype == array.dtype
+    assert checkpoint['array'].tolist() == array.tolist()
+    assert checkpoint['scalars'] == list(array)
+
+
+@restricted
+@pytest.mark.filterwarnings('ignore:Detected pickle protocol')
+def test_a_later_pickle_protocol_is_not_called_damage(tmp_path):
+    torch.save({'state_dict': {}}, tmp_path / 'a.pth', pickle_protocol=4)
+    with pytest.raises(InputError, match='pickle_protocol'):
+        checkpoints.read_checkpoint(tmp_path / 'a.pth')
+
+
+def test_changed_bytes_are_not_taken_for_weights(tmp_path):
+    path, weight = tmp_path / 'a.pth', torch.full([64], 7, dtype=torch.uint8)
+    torch.save({'weight': weight}, path)
+    path.write_bytes(path.read_bytes().replace(b'\7' * 64, bytes(64)))
+    with pytest.raises(InputError, match='a.pth is damaged'):
+        checkpoints.read_checkpoint(path)
+
+
 @restricted
 @pytest.mark.parametrize(
     ('content', 'named'),
-    [(Call(print, 'ran'), 'print'), (Call(getattr, HistoryBuffer, '__init__'), '__init__')],
+    [
+        (Call(print, 'ran'), 'print'),
+        (Call(os.getcwd), 'getcwd'),
+        (Fraction(1, 3), 'Fraction'),
+        (Call(getattr, HistoryBuffer, '__init__'), '__init__'),
+    ],
 )
-def test_code_is_refused_from_a_file_and_from_a_url(tmp_path, server, content, named):
+def test_code_is_refused_from_a_file_and_from_a_url(tmp_path, server, monkeypatch, content, named):
+    monkeypatch.setenv('TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD', '1')
     torch.save({'state_dict': {}, 'meta': content}, tmp_path / 'a.pth')
     checkpoints.use_safe_loaders()
     for source in (str(tmp_path / 'a.pth'), f'{server}/a.pth'):
@@ -81,10 +127,20 @@ def test_a_download_that_is_cut_short_is_not_kept(tmp_path, server, monkeypatch)
     assert checkpoints.read_checkpoint(f'{server}/a.pth') == {'run': 'a'}
 
 
+@pytest.mark.parametrize('zipped', [True, False])
+def test_a_cut_file_in_the_cache_is_downloaded_again(tmp_path, server, zipped):
+    torch.save(
+        {'weight': torch.ones(500)}, tmp_path / 'a.pth', _use_new_zipfile_serialization=zipped
+    )
+    cut(checkpoints.fetch_checkpoint(f'{server}/a.pth'))
+    assert checkpoints.read_checkpoint(f'{server}/a.pth')['weight'].sum() == 500
+
+
 def test_backbone_aliases_need_no_torchvision(monkeypatch):
     monkeypatch.setattr(checkpoints, '_download', lambda url: url)
     assert checkpoints.fetch_checkpoint('torchvision://resnet50').endswith('/resnet50-0676ba61.pth')
     assert 'resnet50_msra' in checkpoints.fetch_checkpoint('open-mmlab://detectron2/resnet50_caffe')
+    assert 'resnet50' in checkpoints.fetch_checkpoint('mmcls://resnet50')
     with pytest.raises(InputError, match='not a known checkpoint'):
         checkpoints.fetch_checkpoint('torchvision://resnet51')
 
@@ -93,6 +149,13 @@ def test_backbone_aliases_need_no_torchvision(monkeypatch):
 def test_another_kind_of_file_is_named(tmp_path, content):
     (tmp_path / 'a.pth').write_bytes(content)
     with pytest.raises(InputError, match='a.pth is not a torch checkpoint'):
+        checkpoints.read_checkpoint(tmp_path / 'a.pth')
+
+
+@pytest.mark.parametrize('content', [[1], {'state_dict': None}])
+def test_a_checkpoint_without_weights_is_named(tmp_path, content):
+    torch.save(content, tmp_path / 'a.pth')
+    with pytest.raises(InputError, match='holds no state_dict'):
         checkpoints.read_checkpoint(tmp_path / 'a.pth')
 
 

@@ -60,3 +60,12 @@ def test_a_faulty_config_is_named(tmp_path, text, options, cause):
     (tmp_path / 'mine.py').write_text(text)
     with pytest.raises(InputError, match=cause):
         load_config('mine.py', options=options, data_root='data')
+
+
+def test_a_config_reads_as_windows_saves_it(tmp_path):
+    (tmp_path / 'base.py').write_bytes("model = dict(name='é')\r\n".encode('utf-8-sig'))
+    (tmp_path / 'mine.py').write_bytes("_base_ = 'base.py'\r\n".encode('utf-8-sig'))
+    assert load_config('mine.py').model == {'name': 'é'}
+    (tmp_path / 'base.py').write_bytes("model = dict(name='é')".encode('utf-16'))
+    with pytest.raises(InputError, match='_base_ of it, is not UTF-8'):
+        load_config('mine.py')
