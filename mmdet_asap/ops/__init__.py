@@ -2,6 +2,7 @@
 
 from . import decoding, maxpool  # noqa: F401 (every op is declared before the library loads)
 from .greedy import batched_nms, multiclass_nms, nms, soft_nms
+from .masks import paste_masks, paste_masks_rle
 from .proposals import Proposals, asap_nms, rpn_proposals
 from .selection import Selection, select
 from .table import NeighborTable, neighbor_table
@@ -15,6 +16,8 @@ __all__ = [
     'multiclass_nms',
     'neighbor_table',
     'nms',
+    'paste_masks',
+    'paste_masks_rle',
     'rpn_proposals',
     'select',
     'soft_nms',

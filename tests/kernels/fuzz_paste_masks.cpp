@@ -16,7 +16,9 @@ using std::vector;
 std::mt19937 engine;
 uint32_t seed;
 
-float between(float low, float high) { return low + (high - low) * float(engine() >> 8) / (1 << 24); }
+float between(float low, float high) {
+  return low + (high - low) * float(engine() >> 8) / (1 << 24);
+}
 
 template <class T, size_t kSize>
 T one_of(const T (&choices)[kSize]) {
