@@ -1,0 +1,110 @@
+"""What was released stays: names, arguments, flags and configs may only be added."""
+
+import argparse
+from collections import namedtuple
+
+import mmengine
+import pytest
+import torch
+
+from tests.released import interface
+from tests.released.interface import breaks, describe, describe_command, describe_op
+from tests.released.runs import STORED
+
+RELEASED = mmengine.load(STORED / 'interface.yaml')
+CONFIGS = mmengine.load(STORED / 'configs.yaml')
+
+
+@pytest.mark.parametrize('part', RELEASED)
+def test_nothing_released_is_lost(part):
+    assert breaks(RELEASED[part], interface.PARTS[part]()) == []
+
+
+@pytest.mark.parametrize('name', CONFIGS)
+def test_a_released_config_has_the_same_model(name):
+    assert interface.model_section(name) == CONFIGS[name]
+
+
+@pytest.mark.parametrize(
+    ('function', 'loss'),
+    [
+        (lambda a, b=1, d=3, *, c=2, e=4: 0, None),
+        (lambda a=0, b=1, c=2: 0, None),
+        (lambda a, *, c=2: 0, 'b is gone'),
+        (lambda x, b=1, *, c=2: 0, 'a is gone'),
+        (lambda a, d=3, b=1, *, c=2: 0, 'b/position: 1 became 2'),
+        (lambda a, b=5, *, c=2: 0, 'b/default: 1 became 5'),
+        (lambda a, b, *, c=2: 0, 'b: default is gone'),
+        (lambda a, *, b=1, c=2: 0, 'b: position is gone'),
+        (lambda a, /, b=1, *, c=2: 0, 'a: keyword is gone'),
+        (lambda a, b=1, *, c=2, d: 0, 'd is new, and required'),
+    ],
+)
+def test_a_changed_function_is_judged(function, loss):
+    assert_finds(loss, describe(lambda a, b=1, *, c=2: 0), describe(function))
+
+
+def kind(*bases, **members):
+    return type('Kind', bases, members)
+
+
+@pytest.mark.parametrize(
+    ('old', 'new', 'loss'),
+    [
+        (kind(a=1), kind(a=1, run=lambda self, x: 0), None),
+        (kind(run=lambda self: 0), kind(go=lambda self: 0), '.run is gone'),
+        (kind(a=1), kind(a=2), '1 became 2'),
+        (kind(ValueError), kind(Exception), 'ValueError is gone'),
+        (namedtuple('Pair', 'a b'), namedtuple('Pair', 'b a'), 'a, b became b, a'),
+        (namedtuple('Pair', 'a b'), namedtuple('Pair', 'a b c'), 'a, b became a, b, c'),
+    ],
+)
+def test_a_changed_class_is_judged(old, new, loss):
+    assert_finds(loss, describe(old), describe(new))
+
+
+@pytest.mark.parametrize(
+    ('arguments', 'loss'),
+    [
+        ('Tensor a, int k, int more=0', None),
+        ('int k, Tensor a', 'a/position: 0 became 1'),
+        ('Tensor a, float k', 'int became float'),
+        ('Tensor a, int k, int more', 'more is new, and required'),
+    ],
+)
+def test_a_changed_schema_is_judged(arguments, loss):
+    schemas = (f'space::op({text}) -> Tensor' for text in ('Tensor a, int k', arguments))
+    assert_finds(loss, *(describe_op(torch._C.parse_schema(text)) for text in schemas))
+
+
+def command(changes):
+    """A program with the subcommand `run`. A change of None removes an argument."""
+    parser = argparse.ArgumentParser()
+    run = parser.add_subparsers(required=True).add_parser('run')
+    usual = {'config': {}, '--size': dict(default=1, nargs='+'), '--mode': dict(choices='ab')}
+    for name, options in {**usual, **changes}.items():
+        if options is not None:
+            run.add_argument(name, **options)
+    return describe_command('program', lambda *argv: parser.parse_args(argv))
+
+
+@pytest.mark.parametrize(
+    ('changes', 'loss'),
+    [
+        ({'--new': {}, 'more': dict(nargs='?'), '--mode': dict(choices='abc')}, None),
+        ({'--size': None, '--sizes': dict(default=1, nargs='+')}, '--size is gone'),
+        ({'--size': dict(default=2, nargs='+')}, '1 became 2'),
+        ({'--size': dict(default=1)}, 'many is gone'),
+        ({'--size': dict(default=1, nargs='+', choices='1')}, 'choices is new'),
+        ({'--mode': dict(choices='a')}, 'b is gone'),
+        ({'--new': dict(required=True)}, '--new is new, and required'),
+        ({'config': None}, 'argument 1 is gone'),
+    ],
+)
+def test_a_changed_command_is_judged(changes, loss):
+    assert_finds(loss, command({}), command(changes))
+
+
+def assert_finds(loss, old, new):
+    lines = breaks(old, new)
+    assert any(loss in line for line in lines) if loss else not lines, lines
