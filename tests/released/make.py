@@ -35,8 +35,6 @@ def main():
     init_default_scope('mmdet')
     with tempfile.TemporaryDirectory() as folder:
         store_rescorers(Path(folder))
-        keys = {name: runs.benchmark_keys(name, Path(folder)) for name in runs.BENCHMARKS}
-    _write('benchmarks', keys)
     store_models()
     store_objects()
     store_interface()

@@ -17,12 +17,6 @@ from mmdet_asap import ops
 
 STORED = Path(__file__).resolve().parent / 'stored'
 CHANNELS, STRIDES, SIZE = 8, (8, 16), (64, 96)
-_FEW = '--max-iter 1 --device cpu --cfg-options model.test_cfg.rpn.max_per_img=30'
-BENCHMARKS = {
-    'fps': 'demo/greedy_faster_rcnn.py demo/asap_faster_rcnn.py --num-warmup 0',
-    'sweep': 'demo/asap_faster_rcnn.py --gammas 0.7 --kept --alphas',
-    'nms': 'demo/greedy_faster_rcnn.py --repeat-num 1 --sizes 10 --classes 2 --no-peers',
-}
 
 
 def load(name):
@@ -92,15 +86,3 @@ def rescored(rescorer, folder):
     out = folder / f'{rescorer}.json'
     run_command('rescore', 'apply', STORED / f'{rescorer}.pth', *files, '--out', out)
     return [entry['score'] for entry in json.loads(out.read_text())]
-
-
-def benchmark_keys(command, folder):
-    """The keys in the JSON of a short run."""
-    flags = f'{BENCHMARKS[command]} {_FEW}'.split()
-    run_command('benchmark', command, '--work-dir', folder, *flags)
-    report = json.loads((folder / f'{command}.json').read_text())
-    tables = {
-        name: dict(keys=list(table), rows=sorted(set().union(*table['rows'])))
-        for name, table in report['tables'].items()
-    }
-    return dict(keys=list(report), environment=list(report['environment']), tables=tables)

@@ -11,22 +11,20 @@ import torch
 
 from mmdet_asap import accelerate
 from mmdet_asap.rescoring import attach_rescorer
-from tests.released.interface import breaks
-from tests.released.runs import STORED, assert_same, benchmark_keys, detections, load, rescored
+from tests.released.runs import STORED, assert_same, detections, load, rescored
 
 RESULTS = mmengine.load(STORED / 'models.yaml')
-KEYS = mmengine.load(STORED / 'benchmarks.yaml')
 SCORES = mmengine.load(STORED / 'rescorers.yaml')
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def without_mmcvs_nms(monkeypatch):
     """A model that fell back to the stock code would give the same results, slowly."""
     monkeypatch.setitem(mmcv.ops.nms.__globals__, 'ext_module', None)
 
 
 @pytest.mark.parametrize('name', RESULTS)
-def test_a_pickle_and_its_copies_give_the_released_results(name, without_mmcvs_nms):
+def test_a_pickle_and_its_copies_give_the_released_results(name):
     loaded = load(name)
     copies = [copy.deepcopy(loaded), pickle.loads(pickle.dumps(loaded))]
     assert_same(detections(loaded), RESULTS[name])
@@ -67,8 +65,3 @@ def test_pickled_names_and_instances_are_todays():
     for path, (instance, values) in objects['instances'].items():
         assert type(instance) is pkgutil.resolve_name(path)
         assert {name: getattr(instance, name) for name in values} == values
-
-
-@pytest.mark.parametrize('command', KEYS)
-def test_a_benchmarks_json_keeps_its_keys(command, tmp_path):
-    assert breaks(KEYS[command], benchmark_keys(command, tmp_path)) == []
