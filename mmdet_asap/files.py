@@ -66,10 +66,10 @@ def check_output(path: StrPath, inputs: Iterable[StrPath | None] = ()) -> Path:
         cause = OSError(errno.EACCES, 'it is write-protected')
     else:
         return target
-    raise InputError(write_fault(cause, path)) from cause
+    raise InputError(_write_fault(cause, path)) from cause
 
 
-def write_fault(error: OSError, path: StrPath) -> str:
+def _write_fault(error: OSError, path: StrPath) -> str:
     full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     cure = 'Make room, or choose another path' if full else 'Choose another path'
     return f'Cannot write {path}: {error.strerror or error}. {cure}.'
@@ -98,7 +98,7 @@ def replacing(path: StrPath) -> Iterator[Path]:
         cause = error.__context__ if type(error) is RuntimeError else error
         if not isinstance(cause, OSError):
             raise
-        raise InputError(write_fault(cause, path)) from cause
+        raise InputError(_write_fault(cause, path)) from cause
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -68,13 +69,17 @@ def one_line_errors() -> Iterator[None]:
 @contextmanager
 def _stoppable() -> Iterator[None]:
     """A scheduler's stop or a closed terminal unwinds as Ctrl-C does, and all end in one line."""
-    pid, received = os.getpid(), []
+    pid = os.getpid()
+    received: list[float] = []
 
     def stop(number: int, _: object) -> None:
         if os.getpid() != pid:  # A forked worker has nothing to clean up, and its pool is waiting.
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        received.append(number)
+        if received and time.monotonic() < received[0] + 5:
+            return  # Launchers signal both a process and its group. Let the clean-up finish.
+        received.append(time.monotonic())
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler reports each lost worker.
         raise KeyboardInterrupt
 
     numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]

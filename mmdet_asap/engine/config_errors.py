@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import textwrap
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -55,7 +56,7 @@ def _module(frame: FrameType) -> str:
 def _fault(error: Exception, frames: list[FrameType]) -> str | None:
     last = frames[-1]
     text = str(error.args[0]) if isinstance(error, KeyError) and error.args else str(error)
-    text = ' '.join(text.split()).rstrip('.')[:300]
+    text = textwrap.shorten(text, 300).rstrip('.')
     bad_call = _BAD_CALL.search(text) if isinstance(error, TypeError) else None
     if isinstance(error, OSError | MemoryError):
         return None
@@ -63,6 +64,8 @@ def _fault(error: Exception, frames: list[FrameType]) -> str | None:
         return None
     if isinstance(error, NameError) and _module(last) == 'mmcv.ops.nms':
         return f"There is no NMS of the type {error.name!r}. Set nms.type to 'nms' or 'soft_nms'."
+    if bad_call and 'mmcv.ops.nms' in map(_module, frames):
+        return f'{text}. Correct the settings under nms in the config.'
     if _module(last).endswith('num_class_check_hook'):
         return f'{text}. Make num_classes and metainfo.classes agree.'
 
@@ -96,6 +99,8 @@ def _is_detector(frames: list[FrameType]) -> bool:
 
 
 def _unknown_type(registry: Registry, name: str) -> str:
+    if '.' not in name and registry.get(f'mmdet.{name}'):
+        return f"The type {name!r} is MMDetection's. Set default_scope='mmdet' in the config."
     known = {*registry.module_dict, *registry.root.module_dict}
     scope, dot, bare = name.rpartition('.')
     if scope == 'mmdet_asap':

@@ -33,6 +33,8 @@ def load_config(
     'train', 'val' and 'test') must exist, unless the config turns that split off.
     """
     path = _locate(str(path))
+    if path.endswith(('.pth', '.pt', '.ckpt')):
+        raise InputError(f'{path} is a checkpoint. Give the config first, and then the checkpoint.')
     try:
         with patch.object(mmengine.config.config, 'open', _open_config, create=True):
             cfg = Config.fromfile(path)

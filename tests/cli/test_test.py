@@ -31,6 +31,7 @@ def test_tta_with_a_checkpoint_from_training(trained_checkpoint, few_scenes):
         (['nothing.py'], 'nothing.py is not a file'),
         (['asap_faster_rcnn.py'], 'zips/val2017.zip'),
         ([DEMO, 'nothing.pth'], 'nothing.pth is not a file'),
+        ([demo.checkpoint('faster_rcnn'), DEMO], 'Give the config first'),
         ([DEMO, DEMO], 'is not a torch checkpoint'),
         (
             [DEMO, '--cfg-options', 'model.roi_head.bbox_head.num_classes=6'],

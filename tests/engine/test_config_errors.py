@@ -1,4 +1,7 @@
+import mmengine
 import pytest
+import torch
+from mmcv.ops import batched_nms
 from mmdet.registry import MODELS
 from mmengine import ConfigDict, DefaultScope
 
@@ -26,6 +29,18 @@ def test_a_mistake_is_named(cfg, message):
     with pytest.raises(InputError, match=message), config_errors():
         with DefaultScope.overwrite_default_scope('mmdet'):
             MODELS.build(cfg)
+
+
+def test_a_missing_scope_is_not_taken_for_a_typo():
+    with pytest.raises(InputError, match="Set default_scope='mmdet'"), config_errors():
+        with DefaultScope.overwrite_default_scope('mmengine'):
+            mmengine.MODELS.build(NECK)
+
+
+@pytest.mark.parametrize(('nms', 'message'), [(dict(type='nsm'), "'nsm'"), (dict(iou=1), "'iou'")])
+def test_a_mistake_in_stock_nms_is_named(nms, message):
+    with pytest.raises(InputError, match=message), config_errors():
+        batched_nms(torch.ones(1, 4), torch.ones(1), torch.zeros(1), nms)
 
 
 def test_a_key_that_a_head_misses_is_named():
