@@ -64,7 +64,7 @@ def fetch_checkpoint(source: str | Path) -> str:
 def read_checkpoint(source: str | Path, map_location: Any = 'cpu') -> dict[str, Any]:
     """What a checkpoint holds. On torch 2.6 and later, only tensors and plain data are read."""
     path = fetch_checkpoint(source)
-    _check_sums(path)
+    check_sums(path)
     return _load(path, map_location=map_location)
 
 
@@ -81,7 +81,7 @@ def _load(path: str, **options: Any) -> dict[str, Any]:
     except PermissionError as error:
         raise InputError(f'Cannot read {path}: {error.strerror}. Check its owner.') from error
     except Exception as error:  # A damaged pickle can raise anything.
-        _check_sums(path)
+        check_sums(path)
         raise _refusal(path, error) from error
     if not isinstance(checkpoint, dict) or not isinstance(
         checkpoint.get('state_dict', {}), Mapping
@@ -90,7 +90,7 @@ def _load(path: str, **options: Any) -> dict[str, Any]:
     return checkpoint
 
 
-def _check_sums(path: str) -> None:
+def check_sums(path: str) -> None:
     """torch stores checksums but never reads them, so it takes changed bytes for weights."""
     if not zipfile.is_zipfile(path):  # The format before torch 1.6 has none.
         return

@@ -63,7 +63,7 @@ class LabelCheckHook(Hook):
             return
         head = min(self.counts, key=self.counts.__getitem__)
         for sample in data_batch.get('data_samples', ()):
-            labels = getattr(getattr(sample, 'gt_instances', None), 'labels', ())
+            labels: Any = getattr(getattr(sample, 'gt_instances', None), 'labels', ())
             if len(labels) and (label := int(labels.max())) >= self.counts[head]:
                 classes = runner.train_dataloader.dataset.metainfo.get('classes') or ()
                 raise InputError(
