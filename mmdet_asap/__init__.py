@@ -13,7 +13,7 @@ _HOMES = {
     'config': 'shipped',
     'ASAPNMS': 'models',
     'ASAPRPNHead': 'models',
-    'accelerate': 'models',
+    'accelerate': 'acceleration',
     'accelerated': 'models',
     'ASAPHook': 'engine.hooks',
     'MaxPoolNMS': 'models',

@@ -32,7 +32,7 @@ from rich.progress import track
 from torch import nn
 
 from mmdet_asap.engine.configs import sections
-from mmdet_asap.models.acceleration import Outcome, accelerate_heads
+from mmdet_asap.hosts.mmdet.heads import Outcome, accelerate_heads
 
 STOCK = Path(mmdet.__file__).parent / '.mim'
 IMAGE_SIZE = (384, 384)  # the least that every neck and head takes

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from mmdet.models.dense_heads import RPNHead
-from mmdet.models.task_modules import DeltaXYWHBBoxCoder
 from mmengine import ConfigDict
 from torch import Tensor
 
@@ -15,8 +14,9 @@ from mmdet_asap.analysis.detectors import Detector
 from mmdet_asap.analysis.stages import find_heads
 from mmdet_asap.analysis.timing import Call
 from mmdet_asap.errors import InputError
-from mmdet_asap.models.rpn_head import ASAPRPNHead, Plan
-from mmdet_asap.ops.proposals import rpn_work
+from mmdet_asap.hosts.mmdet import settings_of
+from mmdet_asap.hosts.mmdet.heads import accelerate_heads
+from mmdet_asap.stages import ProposalSettings, proposal_work
 
 Maps = Sequence[Sequence[Tensor]]  # a head's outputs, each with a map for each level
 
@@ -56,10 +56,14 @@ class ProposalStage:
                 'Compare it with others through `benchmark fps` or `benchmark nms`.'
             )
         self.cfg = self.stock.test_cfg
-        self.iou_threshold = self.cfg.nms.get('iou_threshold', self.cfg.nms.get('iou_thr'))
-        arguments = {k: v for k, v in detector.cfg.model.rpn_head.items() if k != 'type'}
-        # Post-processing reads no weights.
-        self._fast = ASAPRPNHead(**{**arguments, 'train_cfg': None, 'test_cfg': self.cfg})
+        try:
+            self.iou_threshold = settings_of(self.stock, self.cfg).iou_threshold
+        except InputError as error:
+            raise InputError(
+                f"{detector.name}'s proposals cannot be accelerated. {error}"
+            ) from None
+        self._fast = copy.copy(self.stock)
+        accelerate_heads(self._fast)
         self._heads: dict[Setting, Any] = {}
 
     def head(self, setting: Setting) -> Any:
@@ -73,28 +77,18 @@ class ProposalStage:
     def call(self, setting: Setting, maps: Maps, metas: Sequence[dict[str, Any]]) -> Call:
         return partial(self.head(setting).predict_by_feat, *maps, batch_img_metas=metas)
 
-    def plan(self, setting: Setting) -> Plan:
-        return Plan(setting.nms(self.iou_threshold), self.stock.prior_generator)
+    def plan(self, setting: Setting) -> ProposalSettings:
+        return settings_of(self._fast, self.head(setting).test_cfg)
 
-    def work(self, setting: Setting, plan: Plan, maps: Maps, meta: dict[str, Any]) -> list[int]:
+    def work(
+        self, setting: Setting, plan: ProposalSettings, maps: Maps, meta: dict[str, Any]
+    ) -> list[int]:
         """Candidates reached and IoU tests made, on one image. Only the fused kernel counts."""
-        coder = self.stock.bbox_coder
-        fused = self.stock.use_sigmoid_cls and type(coder) is DeltaXYWHBBoxCoder
-        if setting.method == 'stock' or not fused:
+        if setting.method == 'stock':
             return []
         logits, deltas = ([level.cpu() for level in output] for output in maps)
-        return rpn_work(
-            plan.filtered(logits),
-            deltas,
-            plan.tables,
-            [meta['img_shape']] if coder.clip_border else None,
-            nms_pre=self.cfg.get('nms_pre', -1),
-            max_per_img=setting.kept,
-            iou_threshold=plan.iou_threshold,
-            min_bbox_size=self.cfg.get('min_bbox_size', -1),
-            means=coder.means,
-            stds=coder.stds,
-        )[0].tolist()
+        work = proposal_work(logits, deltas, [meta['img_shape']], plan)
+        return [] if work is None else work[0].tolist()
 
     def candidates(self, maps: Maps, meta: dict[str, Any], count: int) -> list[tuple[Tensor, ...]]:
         """For each level, the boxes, logits, anchors and anchor ids of its `count` best."""

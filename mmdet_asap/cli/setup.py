@@ -13,18 +13,47 @@ def main(argv: Sequence[str]) -> None:
         prog='mmdet-asap setup',
         description='Build mmcv if it is missing, compile the ops, and report versions.',
     )
-    parser.add_argument(
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument(
         '--rebuild-mmcv',
         action='store_true',
         help='replace the installed mmcv with one built for this torch and GPU',
     )
+    choice.add_argument(
+        '--ops-only',
+        action='store_true',
+        help='compile the ops alone, which needs torch and a compiler but no MMDetection',
+    )
     args = parser.parse_args(argv)
+    if args.ops_only:
+        packages.require_frameworks(['torch'])
+        stack = packages.versions(['torch'])
+    else:
+        stack = _complete_stack(parser, args.rebuild_mmcv)
+
+    from mmdet_asap.ops.runtime import build, cuda
+
+    build.load()
+    report = {
+        'mmdet_asap': __version__,
+        'Python': platform.python_version(),
+        **stack,
+        **build.describe(),
+        'CUDA kernels': cuda.status(),
+    }
+    width = max(map(len, report))
+    for name, value in report.items():
+        print(f'{name:<{width}}  {value}')
+
+
+def _complete_stack(parser: argparse.ArgumentParser, rebuild_mmcv: bool) -> dict[str, str]:
+    """Returns its versions, and the device that it runs on."""
     packages.require_frameworks()
     packages.ensure_opencv()
 
     from mmdet_asap.stack.mmcv_build import build_mmcv, mmcv_is_missing
 
-    if args.rebuild_mmcv or mmcv_is_missing():
+    if rebuild_mmcv or mmcv_is_missing():
         try:
             build_mmcv()
         except KeyboardInterrupt:
@@ -34,18 +63,6 @@ def main(argv: Sequence[str]) -> None:
 
     from mmengine.device import get_device
 
-    from mmdet_asap.ops.runtime import build, cuda
     from mmdet_asap.stack.devices import mmcv_fault
 
-    build.load()
-    report = {
-        'mmdet_asap': __version__,
-        'Python': platform.python_version(),
-        **versions,
-        **build.describe(),
-        'CUDA kernels': cuda.status(),
-        'device': mmcv_fault(get_device()) or get_device(),
-    }
-    width = max(map(len, report))
-    for name, value in report.items():
-        print(f'{name:<{width}}  {value}')
+    return {**versions, 'device': mmcv_fault(get_device()) or get_device()}

@@ -53,10 +53,14 @@ def as_templates(base_anchors: Any, stride: Any) -> tuple[Tensor, tuple[float, f
     templates = as_tensor('base_anchors', base_anchors).detach().to('cpu', torch.float32, copy=True)
     if templates.ndim != 2 or templates.shape[1] != 4:
         raise InputError(f'base_anchors has shape {list(templates.shape)}: pass (A, 4) corners.')
+    return templates, as_stride(stride)
+
+
+def as_stride(stride: Any) -> tuple[float, float]:
     strides = list(stride) if getattr(stride, 'ndim', isinstance(stride, Sequence)) else [stride]
     if len(strides) not in (1, 2):
         raise InputError(f'stride is {stride!r}: pass a number or an (x, y) pair.')
-    return templates, (check_positive('stride', strides[0]), check_positive('stride', strides[-1]))
+    return check_positive('stride', strides[0]), check_positive('stride', strides[-1])
 
 
 def neighbor_table(

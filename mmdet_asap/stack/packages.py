@@ -4,6 +4,7 @@ import importlib
 import shlex
 import subprocess
 import sys
+from collections.abc import Iterable
 from importlib import metadata
 from importlib.util import find_spec
 
@@ -13,6 +14,7 @@ PIP = (sys.executable, '-m', 'pip', '--disable-pip-version-check')
 # Later releases have no pkg_resources, which mmcv's build and mmengine's `mmdet::` configs import.
 SETUPTOOLS = 'setuptools<82'
 _FRAMEWORKS = {'torch': 'torch==2.13.0', 'mmengine': 'mmengine', 'mmdet': 'mmdet==3.3.0'}
+_STACK = ('torch', 'mmengine', 'mmcv', 'mmcv.ops', 'mmdet')
 
 
 def pip(*arguments: str) -> None:
@@ -24,13 +26,15 @@ def pip(*arguments: str) -> None:
     importlib.invalidate_caches()
 
 
-def require_frameworks() -> None:
+def require_frameworks(names: Iterable[str] = tuple(_FRAMEWORKS)) -> None:
     """These are large, and the user may want other builds or forks, so they are only named."""
-    missing = [name for name in _FRAMEWORKS if not find_spec(name)]
+    missing = [name for name in names if not find_spec(name)]
     if missing:
+        alone = ' For the ops alone, run `mmdet-asap setup --ops-only`.'
         raise BuildError(
             f'Not installed: {", ".join(missing)}. Run '
             f'`pip install {" ".join(_FRAMEWORKS[name] for name in missing)}`, then set-up again.'
+            + ('' if 'torch' in missing else alone)
         )
 
 
@@ -64,10 +68,10 @@ def ensure_config_lookup() -> None:
         pip('install', SETUPTOOLS)
 
 
-def versions() -> dict[str, str]:
+def versions(names: Iterable[str] = _STACK) -> dict[str, str]:
     """Imports the stack, as a run would."""
     found = {}
-    for name in ('torch', 'mmengine', 'mmcv', 'mmcv.ops', 'mmdet'):
+    for name in names:
         try:
             module = importlib.import_module(name)
         except (ImportError, AssertionError, OSError) as error:  # mmdet asserts mmcv's version.

@@ -26,7 +26,10 @@ def test_a_whole_stack_is_reported_and_left_alone(capsys, monkeypatch):
 
 def test_a_missing_framework_is_named(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, 'mmdet', None)
-    assert '`pip install mmdet==3.3.0`' in refusal(capsys, 'setup')
+    line = refusal(capsys, 'setup')
+    assert '`pip install mmdet==3.3.0`' in line and '`mmdet-asap setup --ops-only`' in line
+    main(['setup', '--ops-only'])
+    assert str(build.library_path()) in capsys.readouterr().out
 
 
 def test_an_interrupted_build_says_that_it_resumes(capsys, monkeypatch):

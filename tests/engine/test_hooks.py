@@ -5,7 +5,7 @@ from mmengine.runner import Runner
 import mmdet_asap
 from mmdet_asap.engine.hooks import ASAPHook
 from mmdet_asap.errors import InputError
-from mmdet_asap.models.recipes import Accelerated
+from mmdet_asap.hosts.swap import Swapped
 
 
 def run_test(work_dir, **hook):
@@ -22,7 +22,7 @@ def test_hook_accelerates_a_stock_runner(tmp_path):
     _, stock = run_test(tmp_path)
     runner, ours = run_test(tmp_path, gamma=0)
     assert ours == stock > 0
-    assert isinstance(runner.model.roi_head.bbox_head, Accelerated)
+    assert isinstance(runner.model.roi_head.bbox_head, Swapped)
     assert runner.model.rpn_head.test_cfg.nms.gamma == 0
 
 

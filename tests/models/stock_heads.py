@@ -6,7 +6,7 @@ import torch
 from mmdet.registry import MODELS
 from mmengine import ConfigDict, DefaultScope
 
-from mmdet_asap import accelerate
+from mmdet_asap.hosts.mmdet.heads import accelerate_heads
 from tools.survey import make_it_detect
 
 CHANNELS, CLASSES, SIZE = 32, 5, (128, 160)
@@ -40,8 +40,11 @@ def box_head(kind='Shared2FCBBoxHead', **changes):
     return build(kind, **{'num_classes': CLASSES, 'in_channels': 4, **changes})
 
 
-def twin(head):
-    return accelerate(copy.deepcopy(head))
+def twin(head, extent='whole'):
+    """An accelerated copy. Were it left stock, any comparison with stock would pass."""
+    ours = copy.deepcopy(head)
+    assert {outcome.extent for outcome in accelerate_heads(ours)} == {extent}
+    return ours
 
 
 def pyramid(channels=CHANNELS, strides=STRIDES, size=SIZE):

@@ -17,6 +17,7 @@ from torch import nn
 import mmdet_asap
 from mmdet_asap import accelerate
 from mmdet_asap.errors import BuildError, InputError
+from mmdet_asap.hosts.mmdet import settings_of
 from mmdet_asap.ops.runtime import build as ops_build
 from tests.models.stock_heads import (
     METAS,
@@ -207,7 +208,7 @@ def test_patched_instance_is_left(log):
 @pytest.mark.parametrize('make', [dense_head, rpn_head])
 def test_unsupported_nms_is_left(make, log):
     head = make(test_cfg=nms_config(nms=CUSTOM_NMS))
-    assert type(twin(head)) is type(head) and 'is not supported' in log.text
+    assert type(accelerate(copy.deepcopy(head))) is type(head) and 'is not supported' in log.text
 
 
 @pytest.mark.parametrize(('make', 'kind'), [(rpn_head, 'nms'), (dense_head, 'soft_nms')])
@@ -216,7 +217,7 @@ def test_nms_that_a_python_config_imports(make, kind, log, tmp_path):
     path = tmp_path / 'imports.py'
     path.write_text(f'from mmcv.ops import {kind}\nrule = dict(type={kind}, iou_threshold=0.4)')
     stock, features = make(test_cfg=nms_config(nms=Config.fromfile(path).rule)), pyramid()
-    ours = twin(stock)
+    ours = accelerate(copy.deepcopy(stock))
     assert f'accelerated {type(stock).__name__}' in log.text
     assert_same(*(head.predict(features, images()[1]) for head in (ours, stock)))
 
@@ -242,7 +243,7 @@ def shifted_retina():
 @torch.no_grad()
 def test_head_that_keeps_its_own_decoding(make, reason, log):
     stock, features = make(), pyramid()
-    ours = twin(stock)
+    ours = accelerate(copy.deepcopy(stock))
     assert 'accelerated the NMS of' in log.text and reason in log.text
     assert_same(*(head.predict(features, images()[1]) for head in (ours, stock)))
 
@@ -296,3 +297,21 @@ def test_accelerated_type_under_init_detector(cfg):
 def test_accelerated_type_needs_a_base(cfg):
     with pytest.raises(InputError, match='base_type'):
         detector(cfg, type='mmdet_asap.accelerated')
+
+
+def test_both_names_of_the_threshold_are_refused_as_in_stock(log):
+    head = accelerate(dense_head(test_cfg=nms_config(nms=dict(iou_threshold=0.5, iou_thr=0.9))))
+    assert 'left RetinaHead: Got both iou_threshold=0.5 and its older name' in log.text
+    with pytest.raises(AssertionError, match='iou_thr'):
+        head.predict(pyramid(), images()[1])
+
+
+def test_settings_or_their_absence_come_from_one_function():
+    stock = rpn_head(test_cfg=nms_config(nms_pre=7))
+    for head in (stock, twin(stock)):
+        settings = settings_of(head, head.test_cfg)
+        assert (settings.candidates, settings.limit, settings.iou_threshold) == (7, 50, 0.47)
+    with pytest.raises(InputError, match='Shifted places priors its own way'):
+        settings_of(shifted_retina(), nms_config())
+    with pytest.raises(InputError, match='overrides _bbox_post_process'):
+        settings_of(OwnPostProcessing(3, 8), nms_config())

@@ -1,7 +1,4 @@
-"""Takes a head's best candidates only, and more of them if NMS turns out to need more.
-
-Shapes: B images, L levels, N candidates of one image.
-"""
+"""Takes a head's best candidates only, and more of them if NMS turns out to need more."""
 
 import functools
 import math
@@ -9,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from mmengine.structures import InstanceData
 from torch import Tensor
 
 from ..ops import Selection, select
+from .results import Kept
 
 # Going deeper costs another pass over the maps, so the first try is generous.
 _FIRST_DEPTH, _DEPTH_PER_KEPT, _GROWTH = 1000, 10, 8
@@ -41,42 +38,60 @@ def logit_threshold(score_thr: float, device: torch.device) -> float:
         low, high = (low, middle) if logits.sigmoid()[0] > score_thr else (middle, high)
 
 
-def detect(
+def search_best_first(
     maps: Sequence[Tensor],
-    finish: Callable[[int, Candidates], InstanceData],
+    survivors_of: Callable[[int, Candidates], Kept],
     *,
-    are_logits: bool,
-    score_thr: float,
-    nms_pre: int,
+    threshold: float,
+    most: int | None,
     limit: int,
-) -> list[InstanceData]:
-    """What `finish(image, candidates)` gives for each level's best `nms_pre` above `score_thr`.
+    are_logits: bool = False,
+) -> list[Kept]:
+    """What `survivors_of(image, candidates)` gives for each level's `most` best above `threshold`.
 
-    `finish` may only lower scores, and returns its best `limit` results in order. Once these all
-    outscore the candidates left out, no such candidate could have changed them.
+    `survivors_of` may only lower scores, and returns its best `limit` results in order. Once these
+    all outscore the candidates left out, no such candidate could have changed them.
 
     Args:
         maps: for each level, (B, channels, H, W) scores, or logits for a sigmoid.
-        nms_pre, limit: 0 or less for no limit.
+        most: None for all.
+        limit: 0 or less for none.
     """
-    threshold = logit_threshold(score_thr, maps[0].device) if are_logits else score_thr
-    deepest = nms_pre if nms_pre > 0 else math.inf
+    if are_logits:
+        threshold = logit_threshold(threshold, maps[0].device)
+    deepest = math.inf if most is None else most
     first_depth = int(min(max(_FIRST_DEPTH, _DEPTH_PER_KEPT * limit), deepest))
-    first = select(maps, first_depth, threshold)
+    first = select(maps, max(first_depth, 1), threshold)
     results = []
     for image, counts in enumerate(first.counts.tolist()):
-        depth, candidates = first_depth, _unpadded(first, image, counts, are_logits)
-        result = finish(image, candidates)
+        depth, counts = first_depth, counts if first_depth else [0] * len(maps)
+        candidates = unpadded(first, image, counts, are_logits)
+        result = survivors_of(image, candidates)
         while depth < deepest and not _is_settled(result, candidates, depth, limit):
             depth = int(min(depth * _GROWTH, deepest))
             more = select([level[image : image + 1] for level in maps], depth, threshold)
-            candidates = _unpadded(more, 0, more.counts[0].tolist(), are_logits)
-            result = finish(image, candidates)
+            candidates = unpadded(more, 0, more.counts[0].tolist(), are_logits)
+            result = survivors_of(image, candidates)
         results.append(result)
     return results
 
 
-def _unpadded(selection: Selection, image: int, counts: list[int], are_logits: bool) -> Candidates:
+def best_of_each_class(maps: Sequence[Tensor], classes: int, most: int) -> list[Tensor]:
+    """The maps with NaN, which is no candidate, for all but each class's `most` best."""
+    levels = [level.permute(0, 2, 3, 1).flatten(1).unflatten(1, (-1, classes)) for level in maps]
+    rows = torch.cat(levels, 1).transpose(1, 2)  # (B, C, priors)
+    flat, priors = rows.flatten(0, 1), rows.shape[2]
+    best = select([flat[:, None, None]], most).indices[:, 0]
+    # The padding's -1 lands on the spare column.
+    chosen = flat.new_zeros(len(flat), priors + 1, dtype=torch.bool)
+    chosen.scatter_(1, best % (priors + 1), True)
+    masked = torch.where(chosen[:, :-1].view_as(rows), rows, torch.nan)
+    return list(masked[:, :, None].split([level.shape[1] for level in levels], dim=3))
+
+
+def unpadded(
+    selection: Selection, image: int, counts: list[int], are_logits: bool = False
+) -> Candidates:
     values, indices = (
         torch.cat([padded[image, level, :count] for level, count in enumerate(counts)])
         for padded in selection[:2]
@@ -84,7 +99,7 @@ def _unpadded(selection: Selection, image: int, counts: list[int], are_logits: b
     return Candidates(values.sigmoid_() if are_logits else values, indices, counts)
 
 
-def _is_settled(result: InstanceData, candidates: Candidates, depth: int, limit: int) -> bool:
+def _is_settled(result: Kept, candidates: Candidates, depth: int, limit: int) -> bool:
     counts = candidates.counts
     cuts = [sum(counts[: level + 1]) - 1 for level, count in enumerate(counts) if count == depth]
     if not cuts:

@@ -2,9 +2,9 @@ import math
 
 import pytest
 import torch
-from mmengine.structures import InstanceData
 
-from mmdet_asap.models.candidates import detect, logit_threshold
+from mmdet_asap.stages.candidates import logit_threshold, search_best_first
+from mmdet_asap.stages.results import Kept
 
 CPU = torch.device('cpu')
 
@@ -28,40 +28,39 @@ def test_logit_threshold_outside_the_sigmoid():
 def best_of_every(step, limit, depths):
     """Stands in for an NMS that keeps one candidate in `step`."""
 
-    def finish(image, candidates):
+    def survivors_of(image, candidates):
         depths.append(max(candidates.counts))
         scores = candidates.scores[candidates.indices % step == 0]
-        return InstanceData(scores=scores.sort(descending=True).values[:limit])
+        return Kept(None, scores.sort(descending=True).values[:limit], None)
 
-    return finish
+    return survivors_of
 
 
 @pytest.mark.parametrize(
-    ('step', 'nms_pre', 'expected_depths'),
+    ('step', 'most', 'expected_depths'),
     [
-        (1, -1, [1000]),
-        (100, -1, [1000, 8000]),
+        (1, None, [1000]),
+        (100, None, [1000, 8000]),
         (100, 1500, [1000, 1500]),
         (100, 300, [300]),
-        (5000, -1, [1000, 8000, 20000]),
+        (5000, None, [1000, 8000, 20000]),
     ],
 )
-def test_goes_deeper_only_when_needed(step, nms_pre, expected_depths):
+def test_goes_deeper_only_when_needed(step, most, expected_depths):
     torch.manual_seed(0)
     maps = [torch.rand(2, 1, 1, 20000), torch.rand(2, 1, 1, 500)]
     depths = []
-    finish = best_of_every(step, 50, depths)
-    results = detect(maps, finish, are_logits=False, score_thr=0, nms_pre=nms_pre, limit=50)
+    survivors_of = best_of_every(step, 50, depths)
+    results = search_best_first(maps, survivors_of, threshold=0, most=most, limit=50)
     assert depths == expected_depths * 2
     for image, result in enumerate(results):
         tops = [level[image].flatten().sort(descending=True) for level in maps]
-        cut = nms_pre if nms_pre > 0 else None
-        kept = torch.cat([scores[:cut][index[:cut] % step == 0] for scores, index in tops])
+        kept = torch.cat([scores[:most][index[:most] % step == 0] for scores, index in tops])
         assert torch.equal(result.scores, kept.sort(descending=True).values[:50])
 
 
 def test_a_full_result_is_not_enough_if_a_level_was_cut_above_it():
     maps = [torch.linspace(0.9, 0.8, 3000).view(1, 1, 1, -1), torch.rand(1, 1, 1, 900) / 2]
-    finish = best_of_every(300, 5, [])
-    (result,) = detect(maps, finish, are_logits=False, score_thr=0, nms_pre=-1, limit=5)
+    survivors_of = best_of_every(300, 5, [])
+    (result,) = search_best_first(maps, survivors_of, threshold=0, most=None, limit=5)
     assert torch.equal(result.scores, maps[0].flatten()[:1500:300])

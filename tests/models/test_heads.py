@@ -5,14 +5,16 @@ import pickle
 
 import mmcv.ops
 import mmdet.models.dense_heads.base_dense_head as base_dense_head
+import numpy as np
 import pytest
 import torch
 from mmdet.structures import DetDataSample
 from mmengine import ConfigDict
 from mmengine.structures import InstanceData
 
-from mmdet_asap.models.acceleration import accelerate_heads
-from mmdet_asap.models.recipes import RECIPES
+from mmdet_asap import accelerate
+from mmdet_asap.hosts.mmdet import own_code
+from mmdet_asap.hosts.mmdet.heads import MIXIN_OF, accelerate_heads
 from tests.models.stock_heads import (
     CHANNELS,
     CLASSES,
@@ -144,7 +146,7 @@ def test_cascade_rpn_equals_stock(monkeypatch):
     features = pyramid()
     expected = stock.predict(features, samples())
     forbid_mmcv(monkeypatch)
-    assert_same(twin(stock).predict(features, samples()), expected)
+    assert_same(twin(stock, 'nms').predict(features, samples()), expected)
 
 
 @pytest.mark.parametrize(
@@ -168,8 +170,9 @@ def test_box_head_equals_stock(kind, arguments, monkeypatch):
     scores, codes = stock(torch.randn(len(boxes), 4, 7, 7))
     inputs = [boxes], [scores], [codes], METAS[1:], nms_config(), True
     expected = stock.predict_by_feat(*inputs)
+    ours = twin(stock, 'nms' if kind == 'SABLHead' else 'whole')
     forbid_mmcv(monkeypatch)
-    assert_same(twin(stock).predict_by_feat(*inputs), expected)
+    assert_same(ours.predict_by_feat(*inputs), expected)
 
 
 def detections():
@@ -182,7 +185,7 @@ def test_trident_merge_equals_stock(monkeypatch):
     branches = [detections(), detections()]
     expected = stock.merge_trident_bboxes(branches)
     forbid_mmcv(monkeypatch)
-    assert_same([twin(stock).merge_trident_bboxes(branches)], [expected])
+    assert_same([twin(stock, 'nms').merge_trident_bboxes(branches)], [expected])
 
 
 def test_tta_merge_equals_stock(monkeypatch):
@@ -193,19 +196,136 @@ def test_tta_merge_equals_stock(monkeypatch):
     views = [DetDataSample(metainfo=meta, pred_instances=detections()) for meta in metas]
     (expected,) = stock.merge_preds([copy.deepcopy(views)])
     forbid_mmcv(monkeypatch)
-    (merged,) = twin(stock).merge_preds([views])
+    (merged,) = twin(stock, 'nms').merge_preds([views])
     assert_same([merged.pred_instances], [expected.pred_instances])
 
 
-def test_every_recipe_is_compared():
+def test_every_kind_of_head_is_compared():
     apart = {'BBoxHead', 'SABLHead', 'StageCascadeRPNHead', 'TridentRoIHead', 'DetTTAModel'}
     by_subclass = {'BaseDenseHead', 'GuidedAnchorHead', 'RTMDetInsHead'}
-    assert {stock.__name__ for stock in RECIPES} <= {*WHOLE, *NMS_ONLY, *apart, *by_subclass}
+    assert {stock.__name__ for stock in MIXIN_OF} <= {*WHOLE, *NMS_ONLY, *apart, *by_subclass}
 
 
 def test_swapping_ops_leaves_mmdet_alone():
     stock = dense_head('FoveaHead', **POINTS)
-    ours = twin(stock)
+    ours = twin(stock, 'nms')
     assert base_dense_head.batched_nms is mmcv.ops.batched_nms
     assert stock._bbox_post_process.__globals__ is vars(base_dense_head)
     assert ours._bbox_post_process.__globals__['batched_nms'] is not mmcv.ops.batched_nms
+
+
+def test_a_head_in_which_nothing_can_be_swapped_is_not_called_accelerated(monkeypatch):
+    monkeypatch.setattr(own_code, '_OURS', {})
+    head = dense_head('FoveaHead', **POINTS)
+    head.__class__ = type('Mine', (type(head),), {})
+    (outcome,) = accelerate_heads(head)
+    assert outcome.extent == 'stock' and 'calls no NMS or top-k' in outcome.reason
+    assert type(head).__name__ == 'Mine'
+
+
+@pytest.mark.filterwarnings('ignore:.*slower code')
+@pytest.mark.parametrize('kind', ['RetinaHead', 'GFLHead', 'YOLOXHead', 'FoveaHead', 'RPNHead'])
+@pytest.mark.parametrize('later', [False, True])
+@pytest.mark.parametrize(
+    'changes',
+    [
+        dict(nms=dict(type='nms', iou_threshold=1.1)),
+        dict(nms=dict(type='nms', iou_threshold=-1)),
+        dict(score_thr=torch.linspace(0.005, 0.5, CLASSES)),
+        dict(nms_pre=0),
+        dict(nms_pre=np.int64(20), max_per_img=np.int32(9), score_thr=np.float32(0.005)),
+    ],
+    ids=['IoU 1.1', 'IoU -1', 'a threshold a class', 'nms_pre=0', 'numpy'],
+)
+@torch.no_grad()
+def test_any_config_that_stock_runs_gives_its_result(kind, later, changes):
+    if kind == 'YOLOXHead' and torch.is_tensor(changes.get('score_thr')):
+        changes = dict(score_thr=torch.tensor([0.005]))  # stock compares one score a cell
+    arguments = {**WHOLE, **NMS_ONLY}[kind]
+    stock = dense_head(kind, **arguments, test_cfg=nms_config(**{} if later else changes))
+    ours = accelerate(copy.deepcopy(stock))
+    maps = stock(pyramid())
+    for head in (ours, stock):
+        head.test_cfg.update(changes)
+    results = [head.predict_by_feat(*maps, batch_img_metas=METAS) for head in (ours, stock)]
+    assert_same(*results, at_least=int(changes.get('nms_pre') != 0))
+
+
+def shifted(method):
+    return lambda *arguments, **options: method(*arguments, **options) + 3
+
+
+def halved(method):
+    return lambda *arguments, **options: method(*arguments, **options)[::2]
+
+
+EDITS = {
+    'anchors replaced': lambda head: setattr(
+        head.prior_generator, 'base_anchors', [2 * a for a in head.prior_generator.base_anchors]
+    ),
+    'anchors scaled in place': lambda head: head.prior_generator.base_anchors[0].data.mul_(2),
+    'a stride': lambda head: head.prior_generator.strides.__setitem__(0, (6, 6)),
+    'the grid': lambda head: setattr(
+        head.prior_generator,
+        'single_level_grid_priors',
+        shifted(head.prior_generator.single_level_grid_priors),
+    ),
+    'the decoding': lambda head: setattr(
+        head.bbox_coder, 'decode', shifted(head.bbox_coder.decode)
+    ),
+    'the clipping': lambda head: setattr(head.bbox_coder, 'clip_border', False),
+    'the last step': lambda head: setattr(
+        head, '_bbox_post_process', halved(head._bbox_post_process)
+    ),
+}
+
+
+@pytest.mark.filterwarnings('ignore:.*slower code')
+@pytest.mark.parametrize('kind', ['RetinaHead', 'RPNHead'])
+@pytest.mark.parametrize('edit', EDITS)
+@torch.no_grad()
+def test_a_change_to_a_head_that_has_run_takes_effect(kind, edit):
+    stock = dense_head(kind, **WHOLE[kind])
+    ours, features = twin(stock), pyramid()
+    before = ours.predict(features, samples())
+    for head in (ours, stock):
+        EDITS[edit](head)
+    after = ours.predict(features, samples())
+    assert_same(after, stock.predict(features, samples()))
+    assert not torch.equal(before[0].bboxes, after[0].bboxes)
+
+
+@torch.no_grad()
+def test_a_patch_to_mmdetection_itself_takes_effect(monkeypatch):
+    stock = dense_head()
+    ours, features = twin(stock), pyramid()
+    owner = base_dense_head.BaseDenseHead
+    monkeypatch.setattr(owner, '_bbox_post_process', halved(owner._bbox_post_process))
+    with pytest.warns(UserWarning, match='was patched'):
+        assert_same(*(head.predict(features, samples()) for head in (ours, stock)))
+
+
+@pytest.mark.parametrize('kind', ['RetinaHead', 'RPNHead'])
+@torch.no_grad()
+def test_running_adds_nothing_to_a_pickle_and_a_result_holds_only_its_rows(kind):
+    head = twin(dense_head(kind, **WHOLE[kind]))
+    before = len(pickle.dumps(head)), set(vars(head))
+    result = head.predict(pyramid(), samples())[0]
+    assert (len(pickle.dumps(head)), set(vars(head))) == before
+    assert result.bboxes.untyped_storage().nbytes() <= 3 * 16 * len(result)
+
+
+@pytest.mark.filterwarnings('ignore')
+@pytest.mark.parametrize('kind', ['RetinaHead', 'RPNHead'])
+@torch.no_grad()
+def test_a_trace_follows_the_number_of_boxes(kind):
+    stock = dense_head(kind, **WHOLE[kind], test_cfg=nms_config(max_per_img=1000))
+    ours = accelerate(copy.deepcopy(stock), gamma=0)
+
+    def boxes(logits, deltas):
+        return ours.predict_by_feat(logits, deltas, batch_img_metas=METAS)[0].bboxes
+
+    first, second = (tuple(stock(pyramid())) for _ in range(2))
+    traced = torch.jit.trace(boxes, first, check_trace=False)
+    assert len(boxes(*first)) != len(boxes(*second))
+    torch.testing.assert_close(traced(*second), boxes(*second))

@@ -1,0 +1,55 @@
+"""`accelerate`: finds a model's host, has it replace what it can, and logs the outcome."""
+
+import importlib
+import logging
+import sys
+from collections.abc import Iterable
+from typing import TypeVar
+
+from torch import nn
+
+from .errors import InputError
+from .ops.arguments import check_fraction
+
+Model = TypeVar('Model', bound=nn.Module)
+
+_HOSTS = ('mmdet',)  # each is a framework's package, and its adapter in hosts/
+
+
+def accelerate(model: Model, gamma: float | None = None) -> Model:
+    """Replaces the post-processing of every head that it knows, logs what it did, returns `model`.
+
+    Args:
+        model: a detector, or any module that holds detectors or heads.
+        gamma: makes test-time proposals use ASAP-NMS. With None, results stay as they were.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f'accelerate takes a built model, not a {type(model).__name__}: in a config, use '
+            "type='mmdet_asap.accelerated'."
+        )
+    if gamma is not None:
+        gamma = check_fraction('gamma', gamma)
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    packages = {kind.__module__.partition('.')[0] for kind in kinds}
+    host = next((name for name in _HOSTS if name in packages), None)
+    if host is None:
+        _log(_of_no_host(model, gamma))
+    else:
+        _log(importlib.import_module(f'.hosts.{host}', __package__).accelerate(model, gamma))
+    return model
+
+
+def _of_no_host(model: nn.Module, gamma: float | None) -> Iterable[tuple[str, bool]]:
+    yield f'left {type(model).__name__}: it has no dense head and no RoI box head', True
+    if gamma is not None:
+        yield f'gamma={gamma} has no effect: no RPN head here can use ASAP-NMS', True
+
+
+def _log(lines: Iterable[tuple[str, bool]]) -> None:
+    for text, warns in lines:
+        message, level = f'mmdet_asap: {text}', logging.WARNING if warns else logging.INFO
+        if 'mmengine' in sys.modules:  # its users read its log
+            importlib.import_module('mmengine.logging').print_log(message, 'current', level)
+        else:
+            logging.getLogger(__package__).log(level, message)

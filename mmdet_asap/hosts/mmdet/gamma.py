@@ -1,0 +1,50 @@
+"""The one place that turns a built model's test-time proposals to ASAP-NMS."""
+
+import copy
+from typing import Any
+
+from mmengine import Config, ConfigDict
+from torch import nn
+
+from ...ops.rule import either_threshold
+from .heads import settings_of
+from .rpn import RPNMixin
+
+_USUAL_IOU = 0.7  # for a method that had none
+
+
+def set_gamma(model: nn.Module, gamma: float) -> list[str]:
+    """Returns the paths of the heads that it changed."""
+    paths = []
+    for path, head in model.named_modules():
+        if isinstance(head, RPNMixin) and head.test_cfg is not None:
+            old = head.test_cfg
+            new = _edited(old, nms=_asap_config(old['nms'], gamma))
+            settings_of(head, new)
+            _replace_config(model, old, new)
+            paths.append(path)
+    return paths
+
+
+def _asap_config(nms_cfg: Any, gamma: float) -> ConfigDict:
+    threshold = either_threshold(nms_cfg.get('iou_threshold'), nms_cfg.get('iou_thr'))
+    threshold = _USUAL_IOU if threshold is None else threshold
+    placement = {key: nms_cfg[key] for key in ('strided_above',) if key in nms_cfg}
+    return ConfigDict(type='ASAPNMS', iou_threshold=threshold, gamma=gamma, **placement)
+
+
+def _replace_config(model: nn.Module, old: Any, new: Any) -> None:
+    """Other models built from the same Config share these dicts, so none is changed in place."""
+    for module in model.modules():
+        cfg = getattr(module, 'test_cfg', None)
+        if cfg is old:
+            module.test_cfg = new
+        elif isinstance(cfg, dict | Config) and cfg.get('rpn') is old:
+            module.test_cfg = _edited(cfg, rpn=new)
+
+
+def _edited(cfg: Any, **changes: Any) -> Any:
+    edited = copy.copy(cfg)
+    for key, value in changes.items():
+        edited[key] = value
+    return edited

@@ -1,0 +1,90 @@
+"""Our NMS and top-k inside MMDetection's own methods, for heads that decode their own way.
+
+Each method is copied with other globals, so its module and the stock class stay as they are.
+"""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import mmcv.ops
+import mmdet.models.layers
+import mmdet.models.utils
+from torch import Tensor
+from torch.jit import is_tracing
+
+from ... import ops
+from ...errors import InputError
+from ...stages.sites import divide
+from .mixin import warn_of_stock
+
+POST_PROCESSING = (
+    'predict_by_feat',
+    '_predict_by_feat_single',
+    '_bbox_post_process',
+    '_bbox_mask_post_process',
+    '_bboxes_nms',
+    'merge_trident_bboxes',
+    '_merge_single_sample',
+)
+
+
+class OwnCodeMixin:
+    """Making a class with this raises InputError if its methods call nothing that we have."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        methods = {name: getattr(cls, name) for name in POST_PROCESSING if hasattr(cls, name)}
+        copies = {name: copy for name, method in methods.items() if (copy := _with_ours(method))}
+        if not copies:
+            raise InputError('its post-processing calls no NMS or top-k that can be replaced')
+        for name, copy in copies.items():
+            setattr(cls, name, copy)
+
+
+def _filter_scores_and_topk(
+    scores: Tensor, score_thr: float, topk: int, results: Any = None
+) -> tuple[Tensor, Tensor, Tensor, dict[str, Any] | None]:
+    if is_tracing() or not isinstance(results, dict | None):
+        raise InputError('Only the stock top-k can be traced, or filter other results than a dict.')
+    _, indices, counts = ops.select([scores.T[None, :, None]], 1 if topk == 0 else topk, score_thr)
+    rows, labels = divide(indices[0, 0, : 0 if topk == 0 else int(counts)], scores.shape[1])
+    filtered = None if results is None else {key: value[rows] for key, value in results.items()}
+    return scores[rows, labels], labels, rows, filtered
+
+
+def _or_stock(ours: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any, **options: Any) -> Any:
+        try:
+            return ours(*arguments, **options)
+        except InputError as error:
+            warn_of_stock(error)
+            return stock(*arguments, **options)
+
+    return call
+
+
+_OURS = {
+    'nms': (ops.nms, mmcv.ops.nms),
+    'batched_nms': (ops.batched_nms, mmcv.ops.batched_nms),
+    'multiclass_nms': (ops.multiclass_nms, mmdet.models.layers.multiclass_nms),
+    'filter_scores_and_topk': (_filter_scores_and_topk, mmdet.models.utils.filter_scores_and_topk),
+}
+
+
+def _with_ours(method: Any) -> Callable[..., Any] | None:
+    """A copy of `method` that finds our functions under the stock names, if it calls any."""
+    names: dict[str, Any] = method.__globals__
+    swaps = {
+        name: _or_stock(ours, stock)
+        for name, (ours, stock) in _OURS.items()
+        if name in method.__code__.co_names and names.get(name) is stock
+    }
+    if not swaps:
+        return None
+    copy = FunctionType(
+        method.__code__, {**names, **swaps}, None, method.__defaults__, method.__closure__
+    )
+    copy.__kwdefaults__ = method.__kwdefaults__
+    return functools.update_wrapper(copy, method)

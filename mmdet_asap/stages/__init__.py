@@ -1,0 +1,56 @@
+"""What a detector does between and after its layers, as functions of tensors and frozen settings.
+
+A stage knows no framework: its settings hold all that frameworks differ in. It takes a whole
+batch, and returns padded tensors with counts, which `per_image` cuts.
+
+Shapes:
+    B  images            L  levels               H, W  cells of a level
+    A  templates a cell  C  classes              R     RoIs
+    N  candidates        K  rows of a result     D     numbers that code a box
+"""
+
+from ..ops.rule import Rule, read_rule
+from .boxes import BoxSettings, final_boxes
+from .coders import (
+    CellCoder,
+    Coder,
+    CornerCoder,
+    DeltaCoder,
+    DistanceCoder,
+    DistributionCoder,
+    HostCoder,
+)
+from .dense import DenseSettings, dense_detections
+from .frames import at_least
+from .levels import Level, anchor_level, point_level
+from .methods import ASAPNMS, MaxPoolNMS, ProposalNMS
+from .proposals import ProposalSettings, proposal_work, propose
+from .results import Detections, per_image
+
+__all__ = [
+    'ASAPNMS',
+    'BoxSettings',
+    'CellCoder',
+    'Coder',
+    'CornerCoder',
+    'DeltaCoder',
+    'DenseSettings',
+    'Detections',
+    'DistanceCoder',
+    'DistributionCoder',
+    'HostCoder',
+    'Level',
+    'MaxPoolNMS',
+    'ProposalNMS',
+    'ProposalSettings',
+    'Rule',
+    'anchor_level',
+    'at_least',
+    'dense_detections',
+    'final_boxes',
+    'per_image',
+    'point_level',
+    'proposal_work',
+    'propose',
+    'read_rule',
+]

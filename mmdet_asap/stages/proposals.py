@@ -1,0 +1,168 @@
+"""The proposal stage: an RPN's maps to its best boxes. NMS is within each level."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..ops import Proposals, asap_nms, rpn_proposals, select
+from ..ops.proposals import rpn_work
+from .candidates import Candidates, unpadded
+from .coders import Coder, DeltaCoder
+from .frames import Scale, Size, rescaled, scores_of_large
+from .levels import Level
+from .results import Kept, padded
+from .sites import Sites
+
+
+@dataclass(frozen=True)
+class ProposalSettings:
+    levels: tuple[Level, ...]  # from `anchor_level`, which decides who competes
+    coder: Coder = DeltaCoder()
+    candidates: int | None = 1000  # for each level. None: all
+    limit: int | None = 1000  # for each image. None: all
+    iou_threshold: float = 0.7
+    min_size: float = 0  # both sides must exceed it. Negative: no minimum
+    softmax: bool = False  # each anchor has two logits, the object's and then the background's
+
+    @property
+    def tables(self) -> list[Any]:
+        return [level.table for level in self.levels]
+
+
+def propose(
+    logits: Sequence[Tensor],
+    deltas: Sequence[Tensor],
+    image_sizes: Sequence[Size],
+    settings: ProposalSettings,
+    scales: Sequence[Scale] | None = None,
+) -> Proposals:
+    """
+    Args:
+        logits, deltas: for each level, (B, A, H, W) and (B, 4A, H, W) maps.
+        scales: for each image, what its boxes are divided by before `min_size` and NMS.
+    """
+    if settings.candidates == 0 or settings.limit == 0:
+        some = replace(settings, candidates=1, limit=1)
+        boxes, scores, anchor_ids, counts = propose(logits, deltas, image_sizes, some, scales)
+        return Proposals(boxes[:, :0], scores[:, :0], anchor_ids[:, :0], counts * 0)
+    logits = _objectness(logits, settings)
+    if isinstance(settings.coder, DeltaCoder):
+        return _fused(rpn_proposals, logits, deltas, image_sizes, settings, scales)
+    return _stepwise(logits, deltas, image_sizes, settings, scales)
+
+
+def proposal_work(
+    logits: Sequence[Tensor],
+    deltas: Sequence[Tensor],
+    image_sizes: Sequence[Size],
+    settings: ProposalSettings,
+) -> Tensor | None:
+    """(B, 2) candidates that `propose` reaches, and its IoU tests. Only the fused op counts."""
+    if not isinstance(settings.coder, DeltaCoder):
+        return None
+    return _fused(rpn_work, _objectness(logits, settings), deltas, image_sizes, settings, None)
+
+
+def _objectness(logits: Sequence[Tensor], settings: ProposalSettings) -> Sequence[Tensor]:
+    """One logit for a sigmoid an anchor, or NaN where a prefilter drops it."""
+    if settings.softmax:
+        logits = [_difference(maps) for maps in logits]
+    if len(logits) != len(settings.levels):  # the next step names the misfit
+        return logits
+    return [
+        maps if level.prefilter is None else level.prefilter(maps)
+        for level, maps in zip(settings.levels, logits, strict=True)
+    ]
+
+
+def _difference(pairs: Tensor) -> Tensor:
+    if pairs.ndim != 4 or pairs.shape[1] % 2:
+        raise InputError(
+            f'A score map has shape {list(pairs.shape)}, but softmax needs two channels an '
+            'anchor: match the anchor generator to the head.'
+        )
+    return pairs[:, 0::2].float() - pairs[:, 1::2].float()
+
+
+def _fused(
+    op: Any,
+    logits: Sequence[Tensor],
+    deltas: Sequence[Tensor],
+    image_sizes: Sequence[Size],
+    settings: ProposalSettings,
+    scales: Sequence[Scale] | None,
+) -> Any:
+    coder: Any = settings.coder
+    return op(
+        logits,
+        deltas,
+        settings.tables,
+        image_sizes if coder.clip else None,
+        nms_pre=settings.candidates or -1,
+        max_per_img=settings.limit or -1,
+        iou_threshold=settings.iou_threshold,
+        min_bbox_size=settings.min_size,
+        means=coder.means,
+        stds=coder.stds,
+        scale_factors=scales,
+        log_ratio_range=coder.log_ratio_range,
+    )
+
+
+@torch.no_grad()
+def _stepwise(
+    logits: Sequence[Tensor],
+    deltas: Sequence[Tensor],
+    image_sizes: Sequence[Size],
+    settings: ProposalSettings,
+    scales: Sequence[Scale] | None,
+) -> Proposals:
+    """The same in three calls, for a coder that the kernels lack."""
+    levels, tables = settings.levels, settings.tables
+    _check_fit(logits, deltas, levels, len(image_sizes))
+    placed = [_placed(maps, table.steps) for maps, table in zip(logits, tables, strict=True)]
+    selection = select(placed, settings.candidates or -1)
+    map_sizes = [maps.shape[2:] for maps in logits]
+    firsts = list(accumulate((maps.shape[1:].numel() for maps in logits), initial=0))
+
+    def proposals_of(image: int, candidates: Candidates) -> Kept:
+        sites = Sites(levels, deltas, candidates.indices, candidates.counts)
+        boxes = sites.decode(settings.coder, deltas, image, image_sizes[image])
+        boxes = rescaled(boxes, None if scales is None else scales[image])
+        ranks = scores_of_large(candidates.scores, boxes, settings.min_size)
+        ids = candidates.indices + sites.spread(firsts)
+        threshold, limit = settings.iou_threshold, settings.limit or -1
+        dets, rows = asap_nms(boxes, ranks, ids, tables, map_sizes, threshold, limit)
+        return Kept(dets[:, :4], dets[:, 4].sigmoid(), ids[rows])
+
+    counts = enumerate(selection.counts.tolist())
+    images = [proposals_of(image, unpadded(selection, image, own)) for image, own in counts]
+    return Proposals(*padded(images, logits[0].device))
+
+
+def _check_fit(
+    logits: Sequence[Tensor], deltas: Sequence[Tensor], levels: Sequence[Level], images: int
+) -> None:
+    got = [[tuple(level.shape) for level in maps] for maps in (logits, deltas)]
+    templates = [len(level.templates) for level in levels]
+    sizes = list(zip(templates, got[0], strict=False))
+    needed = [[(images, per * count, *shape[2:]) for count, shape in sizes] for per in (1, 4)]
+    if got != needed or len(logits) != len(levels):
+        raise InputError(
+            f'Maps of shapes {got[0]} and {got[1]} do not fit {images} images with {templates} '
+            'anchors a cell: match the anchor generator to the head.'
+        )
+
+
+def _placed(logits: Tensor, steps: Sequence[int]) -> Tensor:
+    """NaN, which is no candidate, for the anchors that strided placement leaves out."""
+    strided = [template for template, step in enumerate(steps) if step > 1]
+    if strided:
+        logits = logits.clone()
+        logits[:, strided, 1::2] = logits[:, strided, :, 1::2] = torch.nan
+    return logits
