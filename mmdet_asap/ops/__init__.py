@@ -3,6 +3,7 @@
 from . import decoding, maxpool  # noqa: F401 (every op is declared before the library loads)
 from .greedy import batched_nms, multiclass_nms, nms, soft_nms
 from .masks import paste_masks, paste_masks_rle
+from .pooling import roi_align
 from .proposals import Proposals, asap_nms, rpn_proposals
 from .selection import Selection, select
 from .table import NeighborTable, neighbor_table
@@ -18,6 +19,7 @@ __all__ = [
     'nms',
     'paste_masks',
     'paste_masks_rle',
+    'roi_align',
     'rpn_proposals',
     'select',
     'soft_nms',

@@ -3,7 +3,6 @@
 The usual types return at the first test, as a small op takes only microseconds.
 """
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -22,8 +21,10 @@ def as_number(name: str, value: Any) -> float:
     if type(value) is float:
         return value
     if not isinstance(value, str | bytes):
-        with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
+        try:  # torch 2.10 cannot compile contextlib.suppress
             return float(value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            pass
     raise InputError(f'{name} is {_shown(value)}: set it to one number.')
 
 
