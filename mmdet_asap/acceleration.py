@@ -9,6 +9,7 @@ from typing import TypeVar
 from torch import nn
 
 from .errors import InputError
+from .hosts.network import check_network
 from .ops.arguments import check_fraction
 
 Model = TypeVar('Model', bound=nn.Module)
@@ -16,12 +17,14 @@ Model = TypeVar('Model', bound=nn.Module)
 _HOSTS = ('mmdet',)  # each is a framework's package, and its adapter in hosts/
 
 
-def accelerate(model: Model, gamma: float | None = None) -> Model:
-    """Replaces the post-processing of every head that it knows, logs what it did, returns `model`.
+def accelerate(model: Model, gamma: float | None = None, network: str | None = None) -> Model:
+    """Replaces the post-processing and RoI pooling that it knows, logs it, and returns `model`.
 
     Args:
         model: a detector, or any module that holds detectors or heads.
         gamma: makes test-time proposals use ASAP-NMS. With None, results stay as they were.
+        network: 'fp32' folds batch norm and goes channels-last for inference, and 'bf16' also
+            multiplies in that type. None leaves the layers alone.
     """
     if not isinstance(model, nn.Module):
         raise InputError(
@@ -30,20 +33,26 @@ def accelerate(model: Model, gamma: float | None = None) -> Model:
         )
     if gamma is not None:
         gamma = check_fraction('gamma', gamma)
+    check_network(network)
     kinds = {kind for module in model.modules() for kind in type(module).__mro__}
     packages = {kind.__module__.partition('.')[0] for kind in kinds}
     host = next((name for name in _HOSTS if name in packages), None)
     if host is None:
-        _log(_of_no_host(model, gamma))
+        _log(_of_no_host(model, gamma, network))
     else:
-        _log(importlib.import_module(f'.hosts.{host}', __package__).accelerate(model, gamma))
+        adapter = importlib.import_module(f'.hosts.{host}', __package__)
+        _log(adapter.accelerate(model, gamma, network))
     return model
 
 
-def _of_no_host(model: nn.Module, gamma: float | None) -> Iterable[tuple[str, bool]]:
+def _of_no_host(
+    model: nn.Module, gamma: float | None, network: str | None
+) -> Iterable[tuple[str, bool]]:
     yield f'left {type(model).__name__}: it has no dense head and no RoI box head', True
     if gamma is not None:
         yield f'gamma={gamma} has no effect: no RPN head here can use ASAP-NMS', True
+    if network is not None:
+        yield f'network={network!r} has no effect: this is no detector that mmdet_asap knows', True
 
 
 def _log(lines: Iterable[tuple[str, bool]]) -> None:

@@ -7,6 +7,7 @@ import sys
 from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 
 import mmdet_asap
 from mmdet_asap.engine.checkpoints import read_checkpoint
@@ -40,6 +41,31 @@ def test_the_wheel_is_pure_whole_and_requires_nothing(site):
     (wheel,) = metadata.distributions(path=[str(site)])
     assert 'Tag: py3-none-any' in wheel.read_text('WHEEL')
     assert all('extra ==' in requirement for requirement in wheel.requires)
+
+
+def test_the_wheels_ops_build_and_the_stages_run_with_torch_alone(site, tmp_path):
+    needed = [Requirement(line) for line in metadata.requires('torch')]
+    names = ['torch', 'mpmath', *(r.name for r in needed if not r.marker or r.marker.evaluate())]
+    for package in map(metadata.distribution, names):
+        for top in {path.parts[0] for path in package.files} - {'..', '__pycache__'}:
+            if not (tmp_path / top).exists():
+                (tmp_path / top).symlink_to(package.locate_file(top))
+    script = """
+import importlib.util, torch
+from mmdet_asap import ops, stages
+from mmdet_asap.cli.main import main
+assert not any(map(importlib.util.find_spec, ['mmcv', 'mmengine', 'mmdet', 'numpy']))
+main(['setup', '--ops-only'])
+rois = torch.tensor([[0, 8, 8, 24, 24], [0, 8, 8, 24, 25.0]])
+pooled = stages.pool([torch.full((1, 2, 8, 8), 3.0)], rois, stages.PoolingSettings((4,)))
+settings = stages.BoxSettings(stages.read_rule(dict(type='nms', iou_threshold=0.5)))
+found = stages.final_boxes([rois[:, 1:]], [pooled.mean((2, 3))], [None], [(32, 32)], settings)
+box, label = found.boxes[0], found.labels[0]
+masks = stages.final_masks(pooled[:1], box, label, (32, 32), stages.MaskSettings())
+print(found.counts.tolist(), found.scores.tolist(), masks.sum().item())
+"""
+    env = {**os.environ, 'PYTHONPATH': os.pathsep.join(map(str, (site, tmp_path)))}
+    assert '[1] [[0.5]] 256' in run(sys.executable, '-S', '-c', script, cwd=tmp_path, env=env)
 
 
 def test_the_example_trains_resumes_and_tests_on_the_wheel(site, tmp_path):

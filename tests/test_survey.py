@@ -12,6 +12,8 @@ def test_mask_model_is_accelerated_and_compared(tmp_path, capsys):
     assert survey.main(['mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py', '--out', str(out)]) == 0
     report = capsys.readouterr().out
     assert '| Every head whole | 1 | 1 |' in report and report.count('| 100 | True |') == 2
+    for part, count in [('SingleRoIExtractor', 2), ('FCNMaskHead', 1)]:
+        assert f'| {part} | whole |  | {count} | True |' in report
     assert json.loads(out.read_text())[0]['detector'] == 'MaskRCNN'
 
 

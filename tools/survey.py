@@ -1,6 +1,7 @@
 """Builds MMDetection's stock configs, and reports what `accelerate` does to each.
 
-For one config of each accelerated head class, it also compares the detections with stock's.
+For one config of each accelerated head class, it also compares the detections with stock's. It compares
+every accelerated RoI extractor and mask head with stock too, in both memory layouts.
 Nothing is downloaded: weights are left unset, or random for the comparison.
 """
 
@@ -21,6 +22,7 @@ from typing import Any, NamedTuple
 
 import mmdet
 import torch
+from mmdet.models import BaseRoIExtractor
 from mmdet.models.dense_heads import CentripetalHead, CornerHead, GuidedAnchorHead, SSDHead
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
@@ -31,8 +33,12 @@ from mmengine.structures import InstanceData
 from rich.progress import track
 from torch import nn
 
+from mmdet_asap.analysis.roi_parity import gives_stock_results
 from mmdet_asap.engine.configs import sections
-from mmdet_asap.hosts.mmdet.heads import Outcome, accelerate_heads
+from mmdet_asap.errors import InputError
+from mmdet_asap.files import check_output, replacing
+from mmdet_asap.hosts.mmdet.heads import Outcome, accelerate_heads, with_test_cfg
+from mmdet_asap.hosts.mmdet.roi_parts import ROI_PARTS, accelerate_roi_parts
 
 STOCK = Path(mmdet.__file__).parent / '.mim'
 IMAGE_SIZE = (384, 384)  # the least that every neck and head takes
@@ -44,6 +50,7 @@ class Entry(NamedTuple):
     has_rpn: bool = False
     outcomes: Sequence[Outcome] = ()
     failure: str = ''  # why it does not build
+    roi_parts: Sequence[tuple[Outcome, bool]] = ()  # each with whether it gives stock's results
 
     @property
     def verdict(self) -> str:
@@ -97,7 +104,21 @@ def survey(name: str) -> Entry | None:
         return Entry(name, failure=textwrap.shorten(cause, 130))
     outcomes = accelerate_heads(model)
     has_rpn = any('rpn_head' in path for path, _ in model.named_modules())
-    return Entry(name, type(model).__name__, has_rpn, outcomes)
+    return Entry(name, type(model).__name__, has_rpn, outcomes, '', list(check_roi_parts(model)))
+
+
+@torch.no_grad()
+def check_roi_parts(model: nn.Module) -> Iterator[tuple[Outcome, bool]]:
+    stock = {}
+    for path, part, cfg in with_test_cfg(model):
+        if isinstance(part, BaseRoIExtractor):  # pasting masks needs no weights, but pooling may
+            for weight in part.to_empty(device='cpu').parameters():
+                weight.normal_(std=0.01)
+        if isinstance(part, ROI_PARTS):
+            stock[path] = copy.deepcopy(part.eval()), cfg
+    for outcome in accelerate_roi_parts(model):
+        ours = model.get_submodule(outcome.path)
+        yield outcome, outcome.extent == 'stock' or gives_stock_results(ours, *stock[outcome.path])
 
 
 @functools.cache
@@ -198,6 +219,17 @@ def report(entries: Sequence[Entry]) -> None:
     print_table(('Does not build', 'Configs'), failures.most_common())
 
 
+def report_roi_parts(entries: Sequence[Entry]) -> bool:
+    """Whether every accelerated RoI extractor and mask head gave stock's results."""
+    parts = [(o.head, o.extent, o.reason, equal) for e in entries for o, equal in e.roi_parts]
+    rows = [
+        (head, extent, reason, count, '' if extent == 'stock' else equal)
+        for (head, extent, reason, equal), count in sorted(Counter(parts).items())
+    ]
+    print_table(('RoI part', 'Extent', 'Because', 'Modules', 'Equal in both layouts'), rows)
+    return all(equal for *_, equal in parts)
+
+
 def report_comparisons(entries: Sequence[Entry]) -> bool:
     """Whether every head class gave detections, and stock's."""
     users: dict[tuple[str, str], list[Entry]] = defaultdict(list)
@@ -223,14 +255,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     names = [name for name in names if not name.startswith(('_base_', 'common'))]
     if not names:
         parser.error(f'no config in {STOCK / "configs"} matches {args.pattern}')
+    if args.out:
+        try:
+            check_output(args.out, paths)
+        except InputError as error:
+            parser.error(str(error))
 
     with DefaultScope.overwrite_default_scope('mmdet'):
         surveyed = map(survey, track(names, 'Building', transient=True))
         entries = [entry for entry in surveyed if entry]
         if args.out:
-            args.out.write_text(json.dumps([entry._asdict() for entry in entries], indent=1))
+            with replacing(args.out) as out:
+                out.write_text(json.dumps([entry._asdict() for entry in entries], indent=1))
         report(entries)
-        return 0 if report_comparisons(entries) else 1
+        return 0 if all([report_roi_parts(entries), report_comparisons(entries)]) else 1
 
 
 if __name__ == '__main__':

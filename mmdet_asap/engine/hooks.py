@@ -4,18 +4,21 @@ from mmdet.registry import HOOKS
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from ..hosts.network import check_network
 from ..models import accelerate
 from ..ops.arguments import check_fraction
 
 
 @HOOKS.register_module()
 class ASAPHook(Hook):
-    """Calls `accelerate(runner.model, gamma)` when training, validation or testing starts."""
+    """Calls `accelerate` on the runner's model when training, validation or testing starts."""
 
     priority = 'VERY_HIGH'  # before hooks that copy the model
 
-    def __init__(self, gamma: float | None = None) -> None:
+    def __init__(self, gamma: float | None = None, network: str | None = None) -> None:
+        check_network(network)
+        self.network = network
         self.gamma = None if gamma is None else check_fraction('gamma', gamma)
 
     def before_run(self, runner: Runner) -> None:
-        accelerate(runner.model, self.gamma)
+        accelerate(runner.model, self.gamma, self.network)

@@ -15,12 +15,13 @@ def accelerated(
     base_type: str | type | None = None,
     gamma: float | None = None,
     rescorer: str | os.PathLike[str] | None = None,
+    network: str | None = None,
     **arguments: Any,
 ) -> nn.Module:
     """A model type for configs: builds `base_type` from the other keys, and accelerates it.
 
     Args:
-        gamma: as for `accelerate`.
+        gamma, network: as for `accelerate`.
         rescorer: a file from `mmdet-asap rescore train`, which then rescores the detections.
     """
     if base_type is None:
@@ -28,7 +29,7 @@ def accelerated(
             "type='mmdet_asap.accelerated' needs the type that it replaces: add, for example, "
             "base_type='FasterRCNN'."
         )
-    model = accelerate(MODELS.build({**arguments, 'type': base_type}), gamma)
+    model = accelerate(MODELS.build({**arguments, 'type': base_type}), gamma, network)
     if rescorer is not None:
         from ..rescoring import attach_rescorer
 

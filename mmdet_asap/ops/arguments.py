@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -84,6 +83,8 @@ def as_tensor(name: str, value: Any, like: Tensor | None = None, width: int = 1)
     """A numpy array or a list goes to the device of `like`. A candidate has `width` numbers."""
     if isinstance(value, Tensor):
         return value
+    import numpy as np  # torch does not require it, so tensors must do without
+
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError):

@@ -5,9 +5,8 @@ lower index. A box with a NaN score or a corner that is not finite is dropped.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +17,10 @@ from .runtime.dispatch import can_read, declare
 from .runtime.self_check import Samples
 from .survivors import as_given, fake_survivors, trim, wants_gradient, with_gradient
 
-Array = TypeVar('Array', Tensor, np.ndarray)
+if TYPE_CHECKING:
+    import numpy as np
+
+Array = TypeVar('Array', Tensor, 'np.ndarray')
 
 _SOFT_IOU = 0.3
 _FEW_SCORES = 1 << 14  # filling a row of padding for each is cheaper than counting candidates

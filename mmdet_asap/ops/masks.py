@@ -1,5 +1,6 @@
 """Pastes a mask head's small masks into the image, as pixels or as COCO's run-length encoding."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,8 +42,8 @@ def paste_masks_rle(
     Each dict has 'size', which is [height, width], and 'counts', which is bytes.
     """
     masks, boxes, height, width, threshold = _arguments(masks, boxes, image_size, threshold)
-    text = _paste_masks_rle(masks, masks, boxes, height, width, threshold)
-    lines = text.cpu().numpy().tobytes().splitlines()
+    text = _paste_masks_rle(masks, masks, boxes, height, width, threshold).cpu()
+    lines = ctypes.string_at(text.data_ptr(), text.numel()).splitlines()
     return [{'size': [height, width], 'counts': counts} for counts in lines]
 
 

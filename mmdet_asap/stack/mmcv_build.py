@@ -22,6 +22,7 @@ from filelock import FileLock
 from mmdet_asap.cache import cache_folder
 from mmdet_asap.errors import BuildError
 from mmdet_asap.files import make_folder, scratch_folder
+from mmdet_asap.ops.runtime import toolchain
 from mmdet_asap.stack.packages import PIP, SETUPTOOLS, pip
 
 # GCC uses a precompiled header only under the flags that made it. The last two are torch's.
@@ -41,11 +42,13 @@ def mmcv_is_missing() -> bool:
 
 def build_mmcv() -> None:
     """Compiles mmcv, and installs it in place of any other."""
-    compiler = _find_compiler()
+    compiler = toolchain.compiler()
+    _check_python_headers()
     # In containers and under some launchers, ninja's folder is not on PATH.
     path = os.pathsep.join([sysconfig.get_path('scripts'), os.environ.get('PATH', os.defpath)])
     cores = len(os.sched_getaffinity(0)) if sys.platform == 'linux' else os.cpu_count() or 1
     env = {'MAX_JOBS': str(min(cores, _MAX_JOBS)), **os.environ, 'PATH': path, 'MMCV_WITH_OPS': '1'}
+    env['CXX'] = shlex.join(compiler)
     obstacle = cuda_obstacle()
     if obstacle:
         print(f'mmcv will run on the CPU only: {obstacle}.')
@@ -98,19 +101,12 @@ def _workspace() -> Path:
     return cache_folder() / f'{_release()[0]}-{key[:12]}'
 
 
-def _find_compiler() -> list[str]:
-    compiler = shlex.split(os.environ.get('CXX') or 'c++')
-    if not shutil.which(compiler[0]):
-        raise BuildError(
-            f'The C++ compiler {compiler[0]} was not found, and mmcv needs it. '
-            'Install one (`apt install g++`), or name yours in CXX.'
-        )
+def _check_python_headers() -> None:
     if not Path(sysconfig.get_path('include'), 'Python.h').is_file():
         raise BuildError(
             "Python's headers were not found, and mmcv needs them. "
             'Install them (`apt install python3-dev`).'
         )
-    return compiler
 
 
 def _fetch_source(folder: Path, env: dict[str, str]) -> Path:

@@ -23,7 +23,9 @@ from .coders import (
 from .dense import DenseSettings, dense_detections
 from .frames import at_least
 from .levels import Level, anchor_level, point_level
+from .masks import MaskSettings, final_masks
 from .methods import ASAPNMS, MaxPoolNMS, ProposalNMS
+from .pooling import PoolingSettings, can_pool, pool
 from .proposals import ProposalSettings, proposal_work, propose
 from .results import Detections, per_image
 
@@ -40,16 +42,21 @@ __all__ = [
     'DistributionCoder',
     'HostCoder',
     'Level',
+    'MaskSettings',
     'MaxPoolNMS',
+    'PoolingSettings',
     'ProposalNMS',
     'ProposalSettings',
     'Rule',
     'anchor_level',
     'at_least',
+    'can_pool',
     'dense_detections',
     'final_boxes',
+    'final_masks',
     'per_image',
     'point_level',
+    'pool',
     'proposal_work',
     'propose',
     'read_rule',

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +11,7 @@ Scale = Sequence[float]  # the (x, y) factors by which the original image was re
 
 def at_least(size: float) -> float:
     """The `min_size` that keeps a side of exactly `size`. A side must exceed a `min_size`."""
-    return float(np.nextafter(np.float32(size), np.float32(-np.inf)))
+    return torch.nextafter(*torch.tensor([size, -torch.inf], dtype=torch.float32)).item()
 
 
 def rescaled(boxes: Tensor, scale: Scale | None) -> Tensor:

@@ -20,12 +20,14 @@ def run_test(work_dir, **hook):
 
 def test_hook_accelerates_a_stock_runner(tmp_path):
     _, stock = run_test(tmp_path)
-    runner, ours = run_test(tmp_path, gamma=0)
+    runner, ours = run_test(tmp_path, gamma=0, network='fp32')
     assert ours == stock > 0
     assert isinstance(runner.model.roi_head.bbox_head, Swapped)
+    assert isinstance(runner.model.backbone, Swapped)
     assert runner.model.rpn_head.test_cfg.nms.gamma == 0
 
 
-def test_bad_gamma_is_refused_at_once():
-    with pytest.raises(InputError, match='gamma'):
-        ASAPHook(gamma='0.3')
+@pytest.mark.parametrize('option', ['gamma', 'network'])
+def test_bad_option_is_refused_at_once(option):
+    with pytest.raises(InputError, match=option):
+        ASAPHook(**{option: '0.3'})

@@ -99,6 +99,13 @@ def test_detections_keys_and_types_stay(cfg, log):
     assert type(stock.rpn_head) in type(model.rpn_head).__bases__
 
 
+def test_channels_last_model_gives_stock_detections(cfg, log):
+    stock = detector(cfg)
+    model = accelerate(detector(cfg)).to(memory_format=torch.channels_last)
+    assert 'accelerated roi_head.bbox_roi_extractor (SingleRoIExtractor)' in log.text
+    assert_same(predict(model), predict(stock))
+
+
 def test_second_call_is_harmless(cfg):
     model = accelerate(detector(cfg), gamma=0.6)
     kinds, proposals = [type(module) for module in model.modules()], propose(model)

@@ -59,7 +59,7 @@ def test_mmcv_lite_counts_as_missing(tmp_path, monkeypatch):
 
 def test_a_missing_compiler_is_named(monkeypatch):
     monkeypatch.setenv('CXX', 'no-such-compiler')
-    with pytest.raises(BuildError, match='no-such-compiler was not found.*CXX'):
+    with pytest.raises(BuildError, match='CXX names no-such-compiler, which was not found'):
         mmcv_build.build_mmcv()
 
 

@@ -47,11 +47,11 @@ _ANY_CONFIG = dict(nms=dict(type='nms', iou_threshold=0.5))
 
 
 class Outcome(NamedTuple):
-    """What became of one head."""
+    """What became of one head or RoI extractor."""
 
     path: str  # in the model
     head: str  # its stock class
-    extent: Literal['whole', 'nms', 'stock']  # how much of its post-processing is now ours
+    extent: Literal['whole', 'nms', 'layers', 'stock']  # how much of its work is now ours
     reason: str = ''  # why it is not more
 
 
@@ -71,7 +71,12 @@ def settings_of(head: nn.Module, cfg: Any) -> Any:
 
 def accelerate_heads(model: nn.Module) -> list[Outcome]:
     """Changes the heads' classes. An error leaves all of them as they were."""
-    choices = [(head, *_choose(path, head, cfg)) for path, head, cfg in _heads('', model, None)]
+    choices = [
+        (head, *_choose(path, head, cfg))
+        for path, head, cfg in with_test_cfg(model)
+        # CascadeRPNHead only hands the work to its stages.
+        if isinstance(head, tuple(MIXIN_OF)) and not isinstance(head, dense_heads.CascadeRPNHead)
+    ]
     if any(mixin for _, mixin, _ in choices):
         build.load()  # a failure should come now, and not at the first validation
     for head, mixin, _ in choices:
@@ -80,14 +85,14 @@ def accelerate_heads(model: nn.Module) -> list[Outcome]:
     return [outcome for _, _, outcome in choices]
 
 
-def _heads(path: str, module: nn.Module, cfg: Any) -> Iterator[tuple[str, nn.Module, Any]]:
-    """Each head with its test config, which for a box head is that of the RoI head around it."""
+def with_test_cfg(
+    module: nn.Module, path: str = '', cfg: Any = None
+) -> Iterator[tuple[str, nn.Module, Any]]:
+    """Each module's path, and its test config or that of the nearest module around it."""
     cfg = getattr(module, 'tta_cfg', None) or getattr(module, 'test_cfg', cfg)
-    # CascadeRPNHead only hands the work to its stages.
-    if isinstance(module, tuple(MIXIN_OF)) and not isinstance(module, dense_heads.CascadeRPNHead):
-        yield path, module, cfg
+    yield path, module, cfg
     for name, child in module.named_children():
-        yield from _heads(f'{path}.{name}' if path else name, child, cfg)
+        yield from with_test_cfg(child, f'{path}.{name}' if path else name, cfg)
 
 
 def _choose(path: str, head: Any, cfg: Any) -> tuple[type | None, Outcome]:
@@ -98,7 +103,7 @@ def _choose(path: str, head: Any, cfg: Any) -> tuple[type | None, Outcome]:
     try:
         mixin = _mixin_of(head, cfg)
     except InputError as error:
-        return None, Outcome(path, name, 'stock', _cause(error))
+        return None, Outcome(path, name, 'stock', cause_of(error))
     reason = ''
     if mixin is not OwnCodeMixin:
         try:
@@ -107,12 +112,12 @@ def _choose(path: str, head: Any, cfg: Any) -> tuple[type | None, Outcome]:
         except InputError as error:
             if mixin is RPNMixin and cfg and needs_our_stage(cfg['nms']):
                 raise
-            reason = _cause(error)
+            reason = cause_of(error)
     try:
         read_rule(cfg and cfg['nms'])
         swapped_class(stock_class(head), OwnCodeMixin)
     except InputError as error:
-        return None, Outcome(path, name, 'stock', _cause(error))
+        return None, Outcome(path, name, 'stock', cause_of(error))
     return OwnCodeMixin, Outcome(path, name, 'nms', reason)
 
 
@@ -130,5 +135,5 @@ def _mixin_of(head: Any, cfg: Any) -> type:
     return MIXIN_OF[stock]
 
 
-def _cause(error: InputError) -> str:
+def cause_of(error: InputError) -> str:
     return str(error).rsplit(': ', 1)[0]  # without the cure, which is for other callers

@@ -8,6 +8,7 @@ from torch.jit import is_tracing
 
 from ...errors import InputError
 from ...stages import read_rule
+from ..swap import stock_class
 
 
 class StageMixin:
@@ -42,7 +43,7 @@ class StageMixin:
 
 def check_stock_methods(part: Any, stock: type, names: Iterable[str]) -> None:
     """Raises InputError unless these methods of `part` are those that MMDetection gave `stock`."""
-    kind, own = type(part), vars(part)
+    kind, own = stock_class(part), vars(part)
     for name in names:
         if name in own:
             raise InputError(f'its {name} was replaced on the instance')
@@ -50,9 +51,8 @@ def check_stock_methods(part: Any, stock: type, names: Iterable[str]) -> None:
         if method is not getattr(stock, name, None):
             owner = next((base for base in kind.__mro__ if name in vars(base)), kind)
             raise InputError(f'{owner.__name__} overrides {name}')
-        if method and not getattr(method, '__globals__', {}).get('__name__', '').startswith(
-            'mmdet.'
-        ):
+        home = getattr(method, '__globals__', {}).get('__name__', '')
+        if method and not home.startswith(('mmdet.', 'mmcv.')):
             raise InputError(f'{stock.__name__}.{name} was patched')
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from mmdet.models import BaseRoIExtractor, FocalLoss, SingleRoIExtractor, TOODHead
+from mmdet.models import BaseRoIExtractor, FocalLoss, TOODHead
 from torch import Tensor, nn
 
 from mmdet_asap.hosts.network.tensors import (
@@ -53,9 +53,8 @@ def _guard_of(module: nn.Module) -> type | None:
     stock: Any = stock_class(module)
     if isinstance(module, TOODHead):
         return GuardedTOODHead
-    if isinstance(module, BaseRoIExtractor):
-        # An extractor may round the RoIs to the maps' type. The stock one has a stage of ours.
-        return None if stock.forward is SingleRoIExtractor.forward else Guarded
+    if isinstance(module, BaseRoIExtractor):  # it would round the RoIs to the maps' type
+        return Guarded
     homes = {base.__module__ for base in stock.__mro__}.difference(_TORCH_ONLY)
     is_op = any(home.startswith('mmcv.ops.') for home in homes)
     return Guarded if is_op or isinstance(module, FocalLoss) else None
