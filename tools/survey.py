@@ -1,7 +1,7 @@
 """Builds MMDetection's stock configs, and reports what `accelerate` does to each.
 
-For one config of each accelerated head class, it also compares the detections with stock's. It compares
-every accelerated RoI extractor and mask head with stock too, in both memory layouts.
+For one config of each accelerated head class, it also compares the detections with stock's.
+It compares every accelerated RoI extractor and mask head with stock too, in both memory layouts.
 Nothing is downloaded: weights are left unset, or random for the comparison.
 """
 

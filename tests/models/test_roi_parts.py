@@ -47,13 +47,13 @@ def inputs():
 def stock_calls(monkeypatch):
     """A list that grows with each call of mmcv's RoIAlign or MMDetection's pasting."""
     calls = []
-    for owner, name in [(RoIAlignFunction, 'forward'), (fcn_mask_head, '_do_paste_mask')]:
 
-        def counted(*arguments, stock=getattr(owner, name), **options):
-            calls.append(stock)
-            return stock(*arguments, **options)
+    def count(owner, name):
+        stock = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(name) or stock(*a, **k))
 
-        monkeypatch.setattr(owner, name, counted)
+    count(RoIAlignFunction, 'forward')
+    count(fcn_mask_head, '_do_paste_mask')
     return calls
 
 

@@ -35,8 +35,8 @@ def _accelerate(module: Any, cfg: Any) -> tuple[Any, str]:
         try:
             for part in parts:
                 if not isinstance(part, mixin):
-                    check_stock_methods(part, mixin.replaces, (method, *mixin.bypasses))
                     mixin.stage_settings(part, cfg)
+                    check_stock_methods(part, mixin.replaces, (method, *mixin.bypasses))
         except InputError as error:
             reason = cause_of(error)
             continue
