@@ -21,7 +21,7 @@ LAYERS = [
     ['rescoring'],
     ['stages'],
     ['ops'],
-    ['files', 'shipped', 'cache', 'markdown'],
+    ['files', 'exits', 'shipped', 'cache', 'markdown'],
     ['errors'],
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}

@@ -65,7 +65,8 @@ masks = stages.final_masks(pooled[:1], box, label, (32, 32), stages.MaskSettings
 print(found.counts.tolist(), found.scores.tolist(), masks.sum().item())
 """
     env = {**os.environ, 'PYTHONPATH': os.pathsep.join(map(str, (site, tmp_path)))}
-    assert '[1] [[0.5]] 256' in run(sys.executable, '-S', '-c', script, cwd=tmp_path, env=env)
+    log = run(sys.executable, '-S', '-c', script, cwd=tmp_path, env=env)
+    assert '[1] [[0.5]] 252' in log  # the mask fills its box, but for the four corners
 
 
 def test_the_example_trains_resumes_and_tests_on_the_wheel(site, tmp_path):

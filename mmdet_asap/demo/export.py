@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from mmdet_asap.cli.main import one_line_errors
 from mmdet_asap.engine.checkpoints import read_checkpoint
 from mmdet_asap.errors import InputError
+from mmdet_asap.exits import one_line_errors
 from mmdet_asap.files import refuse_to_overwrite, replacing
 
 

@@ -46,7 +46,7 @@ def as_limit(name: str, value: Any) -> int:
 
 
 def as_numbers(name: str, values: Any, count: int) -> tuple[float, ...]:
-    if not (hasattr(values, '__len__') and getattr(values, 'ndim', 1) and len(values) == count):
+    if not hasattr(values, '__len__') or getattr(values, 'ndim', 1) == 0 or len(values) != count:
         raise InputError(f'{name} is {_shown(values)}: pass {count} numbers.')
     return tuple([as_number(name, value) for value in values])
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ..ops.masks import paste_masks
-from .frames import Size
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ def final_masks(
     maps: Tensor,
     boxes: Tensor,
     labels: Tensor,
-    image_size: Size,
+    image_size: tuple[int, int],
     settings: MaskSettings,
     are_logits: bool = True,
 ) -> Tensor:

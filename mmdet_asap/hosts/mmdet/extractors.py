@@ -33,8 +33,9 @@ class ExtractorMixin(_PoolingMixin):
         strides, options = zip(*map(_read_layer, self.roi_layers), strict=True)
         if len(set(options)) > 1:
             raise InputError('its levels pool in different ways')
+        size, sampling_ratio, aligned = options[0]
         finest_scale = check_positive('finest_scale', self.finest_scale)
-        return PoolingSettings(strides, *options[0], finest_scale)
+        return PoolingSettings(strides, size, sampling_ratio, aligned, finest_scale)
 
     def forward(
         self, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: float | None = None

@@ -55,7 +55,7 @@ class Outcome(NamedTuple):
     reason: str = ''  # why it is not more
 
 
-def settings_of(head: nn.Module, cfg: Any) -> Any:
+def settings_of(head: Any, cfg: Any) -> Any:
     """The stage's settings for a head, stock or accelerated, under a test config.
 
     Raises InputError with the reason if the head has to run MMDetection's code.

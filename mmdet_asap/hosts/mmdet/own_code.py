@@ -65,7 +65,7 @@ def _or_stock(ours: Callable[..., Any], stock: Callable[..., Any]) -> Callable[.
     return call
 
 
-_OURS = {
+_OURS: dict[str, tuple[Any, Any]] = {
     'nms': (ops.nms, mmcv.ops.nms),
     'batched_nms': (ops.batched_nms, mmcv.ops.batched_nms),
     'multiclass_nms': (ops.multiclass_nms, mmdet.models.layers.multiclass_nms),
