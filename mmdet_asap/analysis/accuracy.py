@@ -6,60 +6,68 @@ here, and count the images that were not run as missed.
 
 import contextlib
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from mmdet.evaluation.functional import eval_map
-from mmdet.structures.bbox import bbox_overlaps, get_box_tensor
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torch import Tensor
 
-from mmdet_asap.analysis.detectors import Detector
-from mmdet_asap.engine.configs import sections
+from mmdet_asap.analysis.agreement import match
 
 _IOUS = torch.linspace(0.5, 0.95, 10)
 
 
-class Truth(NamedTuple):
+class Objects(NamedTuple):
     boxes: np.ndarray
     labels: np.ndarray
     ignored: np.ndarray  # crowds in COCO, difficult objects in VOC
 
 
-def as_rows(instances: Any) -> np.ndarray:
-    """An image's (K, 6) boxes, scores and labels."""
-    columns = get_box_tensor(instances.bboxes), instances.scores[:, None], instances.labels[:, None]
-    return torch.cat([column.float() for column in columns], 1).cpu().numpy()
+class GroundTruth:
+    """Scores detections: an image's are (K, 6) boxes in its own pixels, scores and labels.
 
+    `voc` is a VOCMetric's section of a config. Without one, COCO's rules hold.
+    """
 
-class Judge:
-    """Scores boxes in the original images' pixels, by VOC's rules if the config uses them."""
-
-    def __init__(self, detector: Detector) -> None:
-        self.truths = [_truth(detector.dataset.get_data_info(i)) for i in range(detector.images)]
-        metrics = sections(detector.cfg.get('test_evaluator'))
-        self._voc = next((m for m in metrics if 'VOCMetric' in str(m.get('type'))), None)
-        self._classes = len(detector.dataset.metainfo.get('classes', ()))
+    def __init__(
+        self, truths: Sequence[Objects], classes: int, voc: Mapping[str, Any] | None = None
+    ) -> None:
+        self.truths, self._classes, self._voc = truths, classes, voc
         self.labelled = not all(truth.ignored.all() for truth in self.truths)
 
-    @property
-    def note(self) -> str:
-        if not self.labelled:
-            return "These images have no labels of the config's classes, so there is no mAP."
+    def note(self, images: Sequence[np.ndarray]) -> str:
+        """What the mAP of these detections means, or why there is none."""
         rules = 'VOC' if self._voc else 'COCO'
-        return f"mAP is the boxes', by {rules}'s rules, on these images alone."
+        return (
+            self._fault(images) or f"mAP is the boxes', by {rules}'s rules, on these images alone."
+        )
 
     def average_precision(self, images: Sequence[np.ndarray]) -> dict[str, float]:
-        """'ap' and 'ap50' in percent, for `as_rows` of each image. Nothing if none has labels."""
-        truths = self.truths[: len(images)]
-        if all(truth.ignored.all() for truth in truths):
+        """'ap' and 'ap50' in percent, for the first images. `note` explains a lack."""
+        if self._fault(images):
             return {}
+        truths = self.truths[: len(images)]
         return self._voc_ap(truths, images) if self._voc else _coco_ap(truths, images)
 
-    def _voc_ap(self, truths: Sequence[Truth], images: Sequence[np.ndarray]) -> dict[str, float]:
+    def _fault(self, images: Sequence[np.ndarray]) -> str | None:
+        if all(truth.ignored.all() for truth in self.truths[: len(images)]):
+            return "These images have no labels of the config's classes, so there is no mAP."
+        label = int(max(rows[:, 5].max(initial=0) for rows in images))
+        if 0 < self._classes <= label:
+            return (
+                f'There is no mAP: the detector predicts label {label}, and the test set has '
+                f"{self._classes} classes. Give it the detector's, in metainfo.classes."
+            )
+        if any(map(len, images)) and not any(rows[:, :4].any() for rows in images):
+            return 'There is no mAP: the detector gives no boxes.'  # SOLO fills them with zeros.
+        return None
+
+    def _voc_ap(self, truths: Sequence[Objects], images: Sequence[np.ndarray]) -> dict[str, float]:
+        from mmdet.evaluation.functional import eval_map
+
         assert self._voc is not None
         found = [[rows[rows[:, 5] == c, :5] for c in range(self._classes)] for rows in images]
         labels = [
@@ -78,15 +86,10 @@ class Judge:
         return dict(ap=100 * float(np.mean(values)))
 
     def coverage(self, index: int, proposals: Tensor) -> Tensor:
-        """The IoU of each object of an image with its proposal. The best pairs match first."""
+        """The IoU of each object of an image with its proposal, or 0 where it is below 0.5."""
         truth = self.truths[index]
-        overlaps = bbox_overlaps(torch.from_numpy(truth.boxes[~truth.ignored]), proposals.cpu())
-        best = torch.zeros(len(overlaps))
-        for _ in range(min(overlaps.shape)):
-            row, column = divmod(int(overlaps.argmax()), overlaps.shape[1])
-            best[row] = overlaps[row, column]
-            overlaps[row], overlaps[:, column] = -1, -1
-        return best
+        objects = torch.from_numpy(truth.boxes[~truth.ignored])
+        return match(objects, proposals.cpu().float(), float(_IOUS[0]))
 
 
 def recall(coverages: Sequence[Tensor]) -> dict[str, float]:
@@ -98,16 +101,7 @@ def recall(coverages: Sequence[Tensor]) -> dict[str, float]:
     return dict(recall50=float(shares[0]), ar=float(shares.mean()))
 
 
-def _truth(info: dict[str, Any]) -> Truth:
-    objects = info.get('instances') or []
-    return Truth(
-        np.array([each['bbox'] for each in objects], np.float32).reshape(-1, 4),
-        np.array([each['bbox_label'] for each in objects], np.int64),
-        np.array([each.get('ignore_flag', 0) for each in objects], bool),
-    )
-
-
-def _coco_ap(truths: Sequence[Truth], images: Sequence[np.ndarray]) -> dict[str, float]:
+def _coco_ap(truths: Sequence[Objects], images: Sequence[np.ndarray]) -> dict[str, float]:
     objects = [
         _annotation(image, box, label, iscrowd=int(crowd))
         for image, truth in enumerate(truths)

@@ -36,7 +36,7 @@ def time_curves(rows: Sequence[Row], x: str, x_label: str) -> Figure:
     for panel, (title, own) in zip(axes, series.items(), strict=True):
         for method, points in grouped(own, 'method').items():
             values = [row[x] for row in points], [row['ms'] for row in points]
-            panel.loglog(*values, 'o-', markersize=3, color=colors[method], label=method)
+            panel.loglog(*values, 'o-', markersize=3, color=colors[method], label=literal(method))
         panel.set(title=literal(title), xlabel=x_label, ylabel='ms')
     curves = {curve.get_label(): curve for panel in axes for curve in panel.lines}
     figure.legend(handles=list(curves.values()), loc='outside upper center', ncols=7, fontsize=7)

@@ -5,7 +5,7 @@ import math
 import re
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,8 @@ import rich.console
 import rich.table
 from matplotlib.figure import Figure
 
-from mmdet_asap.files import make_folder, replacing
+from mmdet_asap.files import make_folder, refuse_to_overwrite, replacing
+from mmdet_asap.markdown import escape, printable
 
 _SAVE_INTERVAL = 300  # seconds
 
@@ -61,8 +62,17 @@ class Report:
         self.environment: dict[str, str] = {}
         self.complete = False
         self.tables: dict[str, Table] = {}
-        self.advice: list[str] = []  # sentences, then a line for the user's config
+        self.advice: list[str] = []  # sentences, then Python for the user's config
         self._plots: dict[str, None] = {}
+
+    def protect(self, inputs: Iterable[str | None]) -> None:
+        """Raises InputError if this report could overwrite one of these files."""
+        pages = [self.folder / f'{self.name}.{kind}' for kind in ('json', 'md')]
+        pictures = self.folder.glob(f'{self.name}_*.png')
+        outputs = [path for path in (*pages, *pictures) if path.exists()]
+        paths = list(inputs) if outputs else []
+        for path in outputs:
+            refuse_to_overwrite(path, paths)
 
     def put(self, table: Table) -> None:
         """Adds the table, or replaces the one of its name."""
@@ -105,26 +115,26 @@ class Report:
             if rows:
                 console.print(drawn)
             for note in table.notes:
-                print(note)
-        print(f'\n{_summary(self.environment)}')
-        print(f'Saved {self.name}.json, {self.name}.md and the plots in {self.folder}')
+                print(printable(note))
+        print(f'\n{printable(_summary(self.environment))}')
+        print(printable(f'Saved {self.name}.json, {self.name}.md and the plots in {self.folder}'))
         if self.advice:
             print('', *self.advice, sep='\n')
 
     def _markdown(self) -> str:
-        lines = [f'# benchmark {self.name}', '', _escape(_summary(self.environment)), '']
+        lines = [f'# benchmark {self.name}', '', escape(_summary(self.environment)), '']
         if not self.complete:
             lines += ['This run did not reach its end. The tables hold what it finished.', '']
         for table in self.tables.values():
-            lines += [f'## {_escape(table.title)}', '']
-            heading, *rows = [[_escape(cell) for cell in row] for row in table.cells()]
+            lines += [f'## {escape(table.title)}', '']
+            heading, *rows = [[escape(cell) for cell in row] for row in table.cells()]
             if rows:
                 rule = ['---:' if right else '---' for right in _numeric(table)]
                 lines += [*(f'| {" | ".join(row)} |' for row in (heading, rule, *rows)), '']
             for note in table.notes:
-                lines += [_escape(note), '']
+                lines += [escape(note), '']
         if self.advice:
-            lines += [*map(_escape, self.advice[:-1]), '', '```python', self.advice[-1], '```', '']
+            lines += [*map(escape, self.advice[:-1]), '', '```python', self.advice[-1], '```', '']
         return '\n'.join([*lines, *(f'![]({file})\n' for file in self._plots)])
 
 
@@ -137,9 +147,10 @@ def _numeric(table: Table) -> list[bool]:
     return [all(re.fullmatch(r'[-\d,.]*', cell) for cell in column[1:]) for column in columns]
 
 
-def _escape(text: str) -> str:
-    """Names of configs come from the user, and must stay text."""
-    return re.sub(r'([\\`*\[\]<>|&~$]|\b_|_\b)', r'\\\1', text.replace('\n', ' '))
+def is_plot(path: Path) -> bool:
+    """Whether a picture is one that an earlier report beside it shows."""
+    page = path.with_name(f'{path.name.partition("_")[0]}.md')
+    return page.is_file() and f'![]({printable(path.name)})'.encode() in page.read_bytes()
 
 
 def progress(text: str) -> None:

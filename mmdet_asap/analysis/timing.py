@@ -30,6 +30,12 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
+def time_call(call: Call, device: torch.device) -> tuple[Any, float]:
+    """The call's result, and its milliseconds."""
+    start = clock(device)
+    return call(), 1000 * (clock(device) - start)
+
+
 def race(
     rivals: Mapping[str, Sequence[Call]], rounds: int, device: torch.device
 ) -> dict[str, Timing]:
@@ -78,6 +84,18 @@ def within_noise(first: Sequence[float], second: Sequence[float]) -> bool:
     """Whether two rivals' times on the same inputs could have the same mean."""
     differences = [a - b for a, b in zip(first, second, strict=True)]
     return abs(statistics.fmean(differences)) <= margin(differences)
+
+
+def speed_up(before: Sequence[float], after: Sequence[float]) -> tuple[float, float]:
+    """The ratio of two rivals' mean times on the same inputs, and its 95% margin."""
+    ratio = sum(before) / sum(after)
+    residuals = [a - ratio * b for a, b in zip(before, after, strict=True)]
+    return ratio, margin(residuals) / statistics.fmean(after)
+
+
+def finite(value: float) -> float | None:
+    """JSON has no infinity."""
+    return value if math.isfinite(value) else None
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from mmdet_asap.cli.run_flags import add_cfg_options, parse_options
 
 if TYPE_CHECKING:
-    from mmdet_asap.analysis.detectors import Inputs
+    from mmdet_asap.analysis.inputs import Inputs
     from mmdet_asap.analysis.report import Report
 
 _COMMANDS = {
@@ -16,15 +16,26 @@ _COMMANDS = {
     'sweep': "time and accuracy of one config's proposals, over gamma and proposals kept",
     'nms': 'each op and stage against stock, and against other libraries',
 }
-_PARTS = ('proposals', 'detections', 'boxes', 'kept', 'classes', 'ops', 'threads', 'scattered')
+_PARTS = (
+    'proposals',
+    'detections',
+    'masks',
+    'boxes',
+    'kept',
+    'classes',
+    'ops',
+    'threads',
+    'scattered',
+)
 
 
 def main(argv: Sequence[str]) -> None:
     command, args = _parse(argv)
 
     from mmdet_asap.analysis import machine, timing
-    from mmdet_asap.analysis.detectors import Inputs
+    from mmdet_asap.analysis.inputs import Inputs
     from mmdet_asap.analysis.report import Report
+    from mmdet_asap.engine.config_errors import config_errors
 
     inputs = Inputs(
         configs=args.configs,
@@ -37,7 +48,7 @@ def main(argv: Sequence[str]) -> None:
     )
     report = Report(command, args.work_dir)
     try:
-        with timing.threads(args.threads):
+        with timing.threads(args.threads), config_errors():
             report.environment = machine.describe(inputs.device)
             _run(command, args, inputs, report)
         report.complete = True
@@ -49,29 +60,18 @@ def main(argv: Sequence[str]) -> None:
 
 def _run(command: str, args: argparse.Namespace, inputs: 'Inputs', report: 'Report') -> None:
     if command == 'fps':
-        from mmdet_asap.analysis import fps
+        from mmdet_asap.analysis.fps import run as fps
+        from mmdet_asap.analysis.fps.table import Schedule
 
-        fps.run(
-            inputs,
-            report,
-            gamma=args.gamma,
-            rounds=args.repeat_num,
-            warm_up=args.num_warmup,
-            fuse=args.fuse_conv_bn,
-            log_interval=args.log_interval,
-        )
+        schedule = Schedule(args.repeat_num, args.num_warmup, args.log_interval)
+        fps.run(inputs, report, schedule, gamma=args.gamma, fuse=args.fuse_conv_bn)
     elif command == 'sweep':
         from mmdet_asap.analysis.sweep import run as sweep
+        from mmdet_asap.analysis.sweep.advice import Bounds
 
         grid = sweep.Grid(args.gammas, args.kept, args.strided_above, args.alphas)
-        sweep.run(
-            inputs,
-            report,
-            grid,
-            max_ap_loss=args.max_ap_loss,
-            min_agreement=args.min_agreement,
-            log_interval=args.log_interval,
-        )
+        bounds = Bounds(args.max_ap_loss, args.min_agreement)
+        sweep.run(inputs, report, grid, bounds, args.log_interval)
     else:
         from mmdet_asap.analysis.nms import run as nms
 
@@ -135,7 +135,8 @@ def _add_shared(parser: argparse.ArgumentParser, flag: Callable[..., None], comm
     data.add_argument('--images', metavar='DIR', help='a folder of pictures without labels')
     flag('--device', str, None, 'cpu, cuda or cuda:N (default: cuda if there is one)', 'DEVICE')
     threads = 1 if command == 'nms' else None
-    flag('--threads', _count, threads, 'CPU threads' + ('' if threads else " (default: torch's)"))
+    text = 'CPU threads' + ('' if threads else " (default: torch's)")
+    flag('--threads', _ranged(int, 1, 1024), threads, text)
     flag('--max-iter', _count, 8 if command == 'nms' else 100, 'images to use')
     flag('--work-dir', str, 'work_dirs/benchmark', 'where tables and plots go', 'DIR')
     add_cfg_options(parser)
@@ -144,7 +145,8 @@ def _add_shared(parser: argparse.ArgumentParser, flag: Callable[..., None], comm
 
 
 def _add_fps(parser: argparse.ArgumentParser, flag: Callable[..., None]) -> None:
-    flag('--gamma', _fraction, None, 'replaces the gamma of each config that has one', 'G')
+    text = 'for the configs that have a gamma or, if none has, for the accelerated ones'
+    flag('--gamma', _fraction, None, text, 'G')
     flag('--repeat-num', _count, 1, 'passes over each image')
     flag('--num-warmup', _ranged(int, 0), 2, 'untimed runs of each detector')
     parser.add_argument('--fuse-conv-bn', action='store_true', help='fold batch norm into convs')

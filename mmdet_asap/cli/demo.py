@@ -1,16 +1,15 @@
-"""`mmdet-asap demo`: greedy NMS beside ASAP-NMS, on generated scenes with shipped models."""
+"""`mmdet-asap demo`: stock detectors beside ours, on generated scenes with shipped models."""
 
 import argparse
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mmdet_asap.errors import InputError
+from mmdet_asap.files import make_folder
 
 if TYPE_CHECKING:
-    from mmdet_asap.demo.compare import Comparison
+    from mmdet_asap.demo.compare import Comparison, Outcome
 
 _DETECTORS = {
     'Faster R-CNN': ('greedy_faster_rcnn.py', 'asap_faster_rcnn.py'),
@@ -19,15 +18,17 @@ _DETECTORS = {
 }
 _PICTURED = 'Cascade R-CNN'
 _NOTES = """\
-Times are medians of {images} generated scenes, on one CPU thread.
-Proposal time runs from the RPN's raw maps to its proposals.
-RetinaNet has no RPN: its time runs from its raw maps to its detections.
+Times are medians in ms of {images} generated scenes, on one CPU thread.
+stock        MMDetection as it is
+ours         our stages: proposals (ASAP-NMS, gamma {gamma:g}), RoI pooling, final NMS
+Proposals run from the RPN's raw maps to its boxes. RetinaNet has no RPN:
+there they run from its raw maps to its detections, with exact NMS.
 """
 
 
 def main(argv: Sequence[str]) -> None:
     args = _parse(argv)
-    picture = _writable(Path(args.work_dir).expanduser()) / 'detections.png'
+    picture = make_folder(args.work_dir, '--work-dir') / 'detections.png'
 
     from mmdet_asap.demo.compare import compare
     from mmdet_asap.demo.picture import save_picture
@@ -39,7 +40,7 @@ def main(argv: Sequence[str]) -> None:
         with _one_quiet_thread():
             comparisons[name] = compare(stock, fast, images=args.images, gamma=gamma)
     _print_table(comparisons)
-    print(_NOTES.format(images=args.images))
+    print(_NOTES.format(images=args.images, gamma=args.gamma))
     save_picture(comparisons[_PICTURED], _PICTURED, picture)
     print(f'Saved a picture of the detections to {picture}')
 
@@ -47,7 +48,7 @@ def main(argv: Sequence[str]) -> None:
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog='mmdet-asap demo',
-        description='Compare greedy NMS with ASAP-NMS on generated scenes. Needs no download.',
+        description='Compare stock detectors with ours on generated scenes. Needs no download.',
     )
     parser.add_argument(
         '--gamma',
@@ -75,31 +76,20 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return args
 
 
-def _writable(folder: Path) -> Path:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(
-            f'Cannot write to {folder} ({error.strerror}). Give another --work-dir.'
-        ) from error
-    return folder
-
-
 @contextmanager
 def _one_quiet_thread() -> Iterator[None]:
     """Stock NMS uses one thread, so ours gets no more. Warnings are still logged."""
-    import torch
     from mmengine import MMLogger
 
+    from mmdet_asap.analysis.timing import threads
+
     logger = MMLogger.get_current_instance()
-    threads, level = torch.get_num_threads(), logger.level
-    torch.set_num_threads(1)
+    level = logger.level
     logger.setLevel('WARNING')
     try:
-        yield
+        with threads(1):
+            yield
     finally:
-        torch.set_num_threads(threads)
         logger.setLevel(level)
 
 
@@ -108,14 +98,22 @@ def _print_table(comparisons: dict[str, 'Comparison']) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    table = Table('Detector', 'NMS', box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
-    for heading in ('mAP', 'Proposal time', 'Speed-up', 'Whole model'):
+    table = Table('Detector', 'Run', box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
+    for heading in ('mAP', 'Proposals', 'RoI pooling', 'Whole model'):
         table.add_column(heading, justify='right')
     for name, comparison in comparisons.items():
-        stock, fast, gamma = comparison.stock, comparison.fast, comparison.gamma
-        ours = 'greedy (ours)' if gamma is None else f'ASAP, gamma {gamma:g}'
-        rows = ('greedy (stock)', stock, ''), (ours, fast, f'{stock.stage_ms / fast.stage_ms:.1f}x')
-        for nms, outcome, speed_up in rows:
-            stage, whole = f'{outcome.stage_ms:.2f} ms', f'{outcome.model_ms:.1f} ms'
-            table.add_row(name, nms, f'{outcome.ap:.1f}', stage, speed_up, whole)
+        stock = comparison.stock
+        runs = {'stock': stock, 'ours': comparison.fast}
+        for run, outcome in runs.items():
+            table.add_row(name, run, f'{outcome.ap:.1f}', *_times(outcome, stock))
     Console().print(table)
+
+
+def _times(outcome: 'Outcome', stock: 'Outcome') -> Iterator[str]:
+    for key, digits in (('stage_ms', 2), ('pooling_ms', 2), ('model_ms', 1)):
+        ms, before = getattr(outcome, key), getattr(stock, key)
+        if not ms:
+            yield ''
+        else:
+            gain = '' if outcome is stock else f'{before / ms:.1f}x'
+            yield f'{ms:.{digits}f} {gain:>5}'

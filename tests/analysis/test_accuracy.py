@@ -7,15 +7,16 @@ import pytest
 import torch
 from mmdet.evaluation import CocoMetric, VOCMetric
 
-from mmdet_asap.analysis.accuracy import Judge, recall
+from mmdet_asap.analysis.accuracy import recall
+from mmdet_asap.analysis.images import ground_truth
 
 META = dict(classes=('a', 'b', 'c'))
 
 
-def judge(images, **metric):
+def truth_of(images, **metric):
     dataset = SimpleNamespace(metainfo=META, get_data_info=lambda i: dict(instances=images[i]))
     cfg = dict(test_evaluator=metric)
-    return Judge(SimpleNamespace(dataset=dataset, images=len(images), cfg=cfg))
+    return ground_truth(cfg, dataset, len(images))
 
 
 @pytest.fixture(scope='module')
@@ -57,7 +58,7 @@ def stock(metric, samples):
 def test_coco_ap_of_the_finished_images_is_stocks(scenes):
     objects, found, samples = scenes
     expected = stock(CocoMetric(), samples[:4])
-    ours = judge(objects, type='CocoMetric').average_precision(found[:4])
+    ours = truth_of(objects, type='CocoMetric').average_precision(found[:4])
     assert 10 < ours['ap'] < 90
     assert round(ours['ap'] / 100, 3) == expected['bbox_mAP']
     assert round(ours['ap50'] / 100, 3) == expected['bbox_mAP_50']
@@ -66,21 +67,32 @@ def test_coco_ap_of_the_finished_images_is_stocks(scenes):
 @pytest.mark.parametrize('options', [{}, dict(eval_mode='area', iou_thrs=[0.5, 0.75])])
 def test_voc_ap_is_stocks(scenes, options):
     objects, found, samples = scenes
-    ours = judge(objects, type='VOCMetric', **options).average_precision(found)
+    ours = truth_of(objects, type='VOCMetric', **options).average_precision(found)
     assert ours == dict(ap=pytest.approx(100 * stock(VOCMetric(**options), samples)['mAP']))
 
 
 def test_no_detections_score_zero_and_no_labels_nothing(scenes):
     objects, found, _ = scenes
-    assert judge(objects).average_precision([np.zeros((0, 6))])['ap'] == 0
-    unlabelled = judge([[]])
+    assert truth_of(objects).average_precision([np.zeros((0, 6))])['ap'] == 0
+    unlabelled = truth_of([[]])
     assert unlabelled.average_precision(found[:1]) == {}
     assert recall([unlabelled.coverage(0, torch.ones(3, 4))]) == {}
+
+
+@pytest.mark.parametrize(
+    'column, value, cause', [(5, 3, 'predicts label 3'), (slice(4), 0, 'gives no boxes')]
+)
+def test_detections_that_cannot_be_scored_get_a_reason_and_no_ap(scenes, column, value, cause):
+    objects, found, _ = scenes
+    rows = found[0].copy()
+    rows[:, column] = value
+    assert truth_of(objects).average_precision([rows]) == {}
+    assert cause in truth_of(objects).note([rows])
 
 
 def test_a_proposal_recalls_one_object_and_no_crowd():
     boxes = [[0, 0, 10, 10], [0, 0, 10, 9], [50, 50, 60, 60]]
     objects = [dict(bbox=box, bbox_label=0, ignore_flag=box[0] > 0) for box in boxes]
-    coverage = judge([objects]).coverage(0, torch.tensor([[0, 0, 10, 7.0], [50, 50, 60, 60]]))
+    coverage = truth_of([objects]).coverage(0, torch.tensor([[0, 0, 10, 7.0], [50, 50, 60, 60]]))
     assert coverage.tolist() == pytest.approx([0, 7 / 9])
     assert recall([coverage]) == dict(recall50=50, ar=pytest.approx(30))

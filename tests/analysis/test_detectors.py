@@ -1,53 +1,70 @@
 import pytest
-import torch
 from mmdet.registry import MODELS
-from mmengine.registry import init_default_scope
 
-from mmdet_asap import demo as weights
-from mmdet_asap.analysis import detectors
-from mmdet_asap.analysis.detectors import Inputs, choose, make_stock
-from mmdet_asap.engine.configs import load_config
+from mmdet_asap import ASAPRPNHead
+from mmdet_asap.analysis.config_lines import config_lines
+from mmdet_asap.analysis.configs import is_ours, stock_config
+from mmdet_asap.analysis.detectors import load, load_pair
+from mmdet_asap.analysis.gamma import gamma_of
+from mmdet_asap.analysis.inputs import Inputs
 from mmdet_asap.errors import InputError
-from tests.analysis.benchmarks import demo
+from tests.analysis.benchmarks import changed
 
-NAMES = ['greedy_faster_rcnn', 'asap_faster_rcnn', 'asap_cascade_rcnn', 'retinanet']
-DEFAULTS = [f'demo/{name}.py' for name in NAMES]
-FASTER, CASCADE = map(weights.checkpoint, ['faster_rcnn', 'cascade_rcnn'])
+HOOK = dict(type='mmdet_asap.ASAPHook', gamma=0.6)
 
 
-def test_checkpoints_alone_pick_the_configs_that_they_fit():
-    chosen = choose(Inputs(checkpoints=[CASCADE, FASTER]), DEFAULTS)
-    expected = list(zip(NAMES, [FASTER, FASTER, CASCADE], strict=False))
-    assert [(name, checkpoint) for name, _, checkpoint in chosen] == expected
+@pytest.mark.parametrize(
+    'options',
+    [
+        dict(model__gamma=0.5, model__network='bf16', model__rescorer='r.pth', custom_hooks=[HOOK]),
+        dict(model__test_cfg__rpn__nms=dict(_delete_=True, type='MaxPoolNMS')),
+        dict(model__rpn_head__type=ASAPRPNHead, default_hooks__asap=HOOK),
+    ],
+)
+def test_the_baseline_has_nothing_of_ours(options):
+    cfg = stock_config(changed('asap_faster_rcnn', **options).cfg)
+    assert cfg.model == changed('greedy_faster_rcnn').cfg.model
+    assert 'ASAPHook' not in repr(cfg)
 
 
-def test_an_ambiguous_or_foreign_checkpoint_is_refused(tmp_path):
-    torch.save(dict(state_dict=dict(weight=torch.ones(2))), tmp_path / 'other.pth')
-    with pytest.raises(InputError, match='fits none of greedy_faster_rcnn.py'):
-        choose(Inputs(checkpoints=[tmp_path / 'other.pth']), DEFAULTS[:1])
-    with pytest.raises(InputError, match='fit the same config'):
-        choose(Inputs(checkpoints=[FASTER, FASTER]), DEFAULTS[:1])
+def test_the_baseline_keeps_a_threshold_of_zero_and_two_scales():
+    options = dict(
+        model__type='mmdet_asap.two_scale', model__detector_type='mmdet_asap.accelerated'
+    )
+    choice = changed('asap_faster_rcnn', model__test_cfg__rpn__nms__iou_threshold=0, **options)
+    stock, ours = load_pair(choice, Inputs())
+    assert stock.model.rpn_head.test_cfg.nms == dict(type='nms', iou_threshold=0)
+    assert not any(map(is_ours, stock.model.modules())) and gamma_of(ours.model) == 0.3
+    assert 'predict' in vars(stock.model)
 
 
-def test_one_config_twice_gets_two_names():
-    chosen = choose(Inputs([demo(NAMES[0])] * 2, [FASTER]), [])
-    assert [name for name, _, _ in chosen] == ['greedy_faster_rcnn (1)', 'greedy_faster_rcnn (2)']
+def test_a_class_built_on_ours_is_no_baseline(monkeypatch):
+    monkeypatch.setitem(MODELS.module_dict, 'MyHead', type('MyHead', (ASAPRPNHead,), {}))
+    with pytest.raises(InputError, match='no stock form.*rpn_head is a MyHead'):
+        load_pair(changed('asap_faster_rcnn', model__rpn_head__type='MyHead'), Inputs())
 
 
-def test_the_baseline_has_nothing_of_ours():
-    options = {'model.type': 'mmdet_asap.accelerated', 'model.base_type': 'FasterRCNN'}
-    cfg = load_config(demo('asap_faster_rcnn'), options={**options, 'model.gamma': 0.5})
-    make_stock(cfg)
-    assert cfg.model == load_config(demo('greedy_faster_rcnn')).model
-    init_default_scope('mmdet')
-    assert not any('asap' in type(part).__module__ for part in MODELS.build(cfg.model).modules())
+def test_a_preprocessor_beside_the_model_is_used_as_the_runner_does():
+    choice = changed('retinanet')
+    choice.cfg.data_preprocessor = dict(choice.cfg.model.pop('data_preprocessor'), mean=[1, 2, 3])
+    assert load(choice, Inputs()).model.data_preprocessor.mean.flatten().tolist() == [1, 2, 3]
 
 
-def test_a_folder_skips_hidden_files_and_names_a_damaged_picture(tmp_path):
-    for name in ('._a.jpg', 'notes.txt', 'b.JPG'):
-        (tmp_path / name).write_text('no picture')
-    inputs = Inputs([demo(NAMES[0])], image_folder=str(tmp_path))
-    detector = detectors.load(*choose(inputs, [])[0], inputs)
+def test_a_line_undoes_the_gamma_of_the_model_and_of_its_hooks():
+    other = dict(type='NumClassCheckHook')
+    cfg = changed('asap_faster_rcnn', model__gamma=0.5, custom_hooks=[other, HOOK]).cfg
+    pasted = dict(model=dict(own=1))
+    exec(config_lines(cfg, dict(gamma=None)), pasted)
+    assert pasted['model'] == dict(own=1, gamma=None)
+    assert pasted['custom_hooks'] == [other, dict(HOOK, gamma=None)]
+
+
+@pytest.mark.parametrize('content', ['no picture', ''])
+def test_a_folder_skips_hidden_files_and_names_a_damaged_picture(tmp_path, content):
+    (tmp_path / '.ipynb_checkpoints').mkdir()
+    for name in ('._a.jpg', '.ipynb_checkpoints/a.jpg', 'notes.txt', 'b.JPG'):
+        (tmp_path / name).write_text(content)
+    detector = load(changed('retinanet'), Inputs(image_folder=str(tmp_path)))
     assert detector.images == 1
     with pytest.raises(InputError, match='b.JPG. Replace'):
         detector.batch(0)

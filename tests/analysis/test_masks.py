@@ -3,6 +3,7 @@ import torch
 
 from mmdet_asap.analysis import detectors
 from mmdet_asap.analysis.agreement import agreement
+from mmdet_asap.analysis.inputs import Inputs, choose
 from mmdet_asap.analysis.nms import masks
 from mmdet_asap.analysis.nms.cases import FLOOR
 from mmdet_asap.analysis.nms.recording import Recording, _listen
@@ -13,8 +14,8 @@ CPU = torch.device('cpu')
 
 @pytest.fixture(scope='module')
 def recording():
-    inputs = detectors.Inputs([str(demo('greedy_faster_rcnn'))])
-    detector = detectors.load(*detectors.choose(inputs, ())[0], inputs)
+    inputs = Inputs([str(demo('greedy_faster_rcnn'))])
+    detector = detectors.load(choose(inputs, ())[0], inputs)
     with torch.no_grad():
         return Recording(detector, [_listen(detector, 0)])
 

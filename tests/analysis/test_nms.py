@@ -1,15 +1,19 @@
-import shutil
+import os
 
 import pytest
 import torch
+from mmdet.models import BBoxHead
+from mmdet.registry import MODELS
 
 from mmdet_asap import demo as weights
 from mmdet_asap import ops
 from mmdet_asap.analysis import timing
-from mmdet_asap.analysis.nms import cases, peers, recording, workloads
+from mmdet_asap.analysis.nms import cases, masks, peers, recording, workloads
 from mmdet_asap.analysis.nms.run import _PARTS
 from mmdet_asap.cli import benchmark as command
-from tests.analysis.benchmarks import benchmark, demo, saved
+from mmdet_asap.models import ProposalNMS
+from tests.analysis.benchmarks import benchmark, child_config, demo, saved
+from tests.runs import refusal
 
 SMALL = ['--max-iter', 2, '--repeat-num', 1, '--sizes', 10, 400, '--classes', 7]
 
@@ -17,7 +21,7 @@ SMALL = ['--max-iter', 2, '--repeat-num', 1, '--sizes', 10, 400, '--classes', 7]
 @pytest.fixture(autouse=True)
 def short_turns(monkeypatch):
     monkeypatch.setattr(timing, '_TURN', 1e-9)
-    monkeypatch.setattr('matplotlib.figure.Figure.savefig', lambda _, path, **__: path.touch())
+    monkeypatch.setattr(masks, '_SIZES', [(60, 80)])
 
 
 def test_every_part_runs_on_the_demo_and_gives_stocks_results(tmp_path):
@@ -51,18 +55,68 @@ def test_a_wrong_rival_shows_and_an_interrupt_keeps_the_finished_cases(tmp_path,
     assert last['agreement'] < 70
 
 
-def test_recordings_serve_until_the_checkpoint_changes(tmp_path, monkeypatch):
+def test_recordings_serve_while_they_are_whole_and_the_weights_the_same(tmp_path, monkeypatch):
     heard, listen = [], recording._listen
     monkeypatch.setattr(recording, '_listen', lambda *args: heard.append(1) or listen(*args))
-    checkpoint = shutil.copy(weights.checkpoint('retinanet'), tmp_path)
+    state, checkpoint = torch.load(weights.checkpoint('retinanet')), tmp_path / 'weights.pth'
     flags = [demo('retinanet'), '--checkpoint', checkpoint, *SMALL, '--parts', 'proposals']
-    for expected in (2, 2):
-        result = benchmark('nms', tmp_path, *flags)
-        assert len(heard) == expected
-    assert 'needs a detector with an RPNHead' in result['tables']['proposals']['notes'][0]
-    torch.save(torch.load(checkpoint)['state_dict'], checkpoint)
-    benchmark('nms', tmp_path, *flags)
-    assert len(heard) == 4
+
+    def recorded():
+        torch.save(state, checkpoint)
+        os.utime(checkpoint, (0, 0))  # as from `cp -p`, or in a container's image
+        heard.clear()
+        notes = benchmark('nms', tmp_path, *flags)['tables']['proposals']['notes']
+        assert 'needs a detector with an RPNHead' in notes[0]
+        return len(heard)
+
+    assert (recorded(), recorded()) == (2, 0)
+    cut, flipped = (tmp_path / 'recordings').iterdir()
+    os.truncate(cut, 1000)
+    content = bytearray(flipped.read_bytes())
+    content[len(content) // 2] ^= 1
+    flipped.write_bytes(content)
+    assert recorded() == 2
+    state['state_dict']['bbox_head.retina_cls.bias'] += 1
+    assert recorded() == 2
+
+
+def test_recordings_past_the_memory_are_refused_at_once(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(recording, '_MAX_BYTES', 1_000_000)
+    monkeypatch.setattr(recording, 'progress', lambda _: None)
+    line = refusal(capsys, 'benchmark', 'nms', demo('retinanet'), '--work-dir', tmp_path)
+    assert 'Give --max-iter 3 or less' in line
+    assert len(list((tmp_path / 'recordings').iterdir())) == 1
+
+
+class PeakNMS(ProposalNMS):
+    def prefilter(self, base_anchors, stride):
+        return lambda x: x.masked_fill(x < torch.max_pool2d(x, 3, 1, 1), torch.nan)
+
+
+@pytest.mark.parametrize('command', ['nms', 'sweep'])
+def test_a_users_own_method_gets_a_row_beside_stock(command, tmp_path, monkeypatch):
+    monkeypatch.setitem(MODELS.module_dict, 'PeakNMS', PeakNMS)
+    text = "model = dict(test_cfg=dict(rpn=dict(nms=dict(_delete_=True, type='PeakNMS'))))"
+    flags = dict(
+        nms=[*SMALL, '--parts', 'proposals'], sweep=['--gammas', 0.3, '--kept', '--alphas']
+    )
+    config = child_config(tmp_path, 'asap_faster_rcnn', text)
+    tables = benchmark(command, tmp_path, config, *flags[command], '--max-iter', 1)['tables']
+    rows = tables['proposals' if command == 'nms' else 'settings']['rows']
+    same = {row.get('setting', row['method']): row.get('agreement') for row in rows}
+    assert same['exact'] > 99 and 0 < same["the config's PeakNMS"] < 90
+
+
+def test_heads_that_stay_stock_are_not_timed_as_ours(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        'mmdet.models.Shared2FCBBoxHead.predict_by_feat',
+        lambda self, **arguments: BBoxHead.predict_by_feat(self, **arguments),
+    )
+    flags = ['--parts', 'proposals', 'detections', '--max-iter', 1, '--cfg-options']
+    flags += ['model.test_cfg.rpn.nms.type=soft_nms', 'model.test_cfg.rpn.nms_pre=50']
+    tables = benchmark('nms', tmp_path, demo('greedy_faster_rcnn'), *flags)['tables']
+    assert not tables['proposals']['rows'] and 'soft_nms' in tables['proposals']['notes'][-1]
+    assert not tables['detections']['rows'] and 'leaves' in tables['detections']['notes'][-1]
 
 
 @pytest.mark.parametrize('name', peers.PEERS)

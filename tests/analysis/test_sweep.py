@@ -7,9 +7,10 @@ from mmdet.models.roi_heads import StandardRoIHead
 from mmdet.structures.bbox import bbox_overlaps
 
 from mmdet_asap import demo as weights
-from mmdet_asap.analysis.settings import Setting
+from mmdet_asap.analysis.proposals import Setting
 from mmdet_asap.analysis.sweep import second_stage
-from mmdet_asap.analysis.sweep.advice import advise
+from mmdet_asap.analysis.sweep.advice import Bounds, advise
+from mmdet_asap.analysis.sweep.curves import gamma_curves
 from mmdet_asap.analysis.sweep.pairs import Pairs
 from mmdet_asap.analysis.sweep.run import Sweep
 from tests.analysis.benchmarks import benchmark, child_config, demo, saved
@@ -18,34 +19,35 @@ SMALL = ['--max-iter', 2, '--gammas', 0.7, '--kept', 30, '--alphas']
 FEWER = ['--cfg-options', 'model.test_cfg.rpn.max_per_img=100']
 
 
-@pytest.fixture(autouse=True)
-def no_slow_pictures(request, monkeypatch):
-    if 'pictures' not in request.node.name:
-        monkeypatch.setattr('matplotlib.figure.Figure.savefig', lambda _, path, **__: path.touch())
-
-
 def settings(result):
     return {(row['setting'], row['kept']): row for row in result['tables']['settings']['rows']}
 
 
-@pytest.mark.parametrize('kind', ['faster', 'cascade'])
-def test_the_advised_line_gives_the_swept_map_in_a_whole_run(tmp_path, kind):
-    flags = [demo(f'asap_{kind}_rcnn'), *SMALL, '--max-ap-loss', 100, *FEWER]
-    result = benchmark('sweep', tmp_path, *flags)
+@pytest.mark.parametrize(
+    'parent, text',
+    [
+        ('greedy_faster_rcnn', "custom_hooks = [dict(type='mmdet_asap.ASAPHook', gamma=0.1)]"),
+        ('asap_cascade_rcnn', 'model = dict(gamma=0.1)'),
+    ],
+)
+def test_the_advised_line_gives_the_swept_map_in_a_whole_run(tmp_path, monkeypatch, parent, text):
+    # Which setting is best depends on the machine's times.
+    chosen = Setting('ASAP', 30, 0.7)
+    monkeypatch.setattr('mmdet_asap.analysis.sweep.run.advise', lambda *_: (chosen, []))
+    config = child_config(tmp_path, parent, text)
+    result = benchmark('sweep', tmp_path, config, *SMALL, *FEWER)
     rows = settings(result)
     for kept in (30, 100):
         assert rows['exact', kept]['agreement'] == 100
         assert rows['exact', kept]['ap'] == pytest.approx(rows['stock', kept]['ap'])
         assert rows['ASAP gamma=0.7', kept]['iou_tests'] < rows['exact', kept]['iou_tests']
-    assert rows['ASAP gamma=0.7', 30]['ap'] < rows['stock', 30]['ap']
-    # Which setting is fastest depends on the machine, so the times are made up.
-    chosen, stock, exact = Setting('ASAP', 30, 0.7), Setting('stock', 100), Setting('exact', 100)
-    times = {stock: [9, 9], exact: [2, 2], chosen: [1, 1]}
-    made_up = {s: dict(rows[s.label, s.kept], ms=ms[0]) for s, ms in times.items()}
-    line = advise(made_up, times, 0.7, max_ap_loss=100, min_agreement=95)[-1]
-    config = child_config(tmp_path, f'greedy_{kind}_rcnn', line)
-    whole = benchmark('fps', tmp_path, config, '--max-iter', 2, '--num-warmup', 0)
-    assert whole['tables']['fps']['rows'][0]['ap'] == pytest.approx(made_up[chosen]['ap'])
+    swept = rows['ASAP gamma=0.7', 30]
+    assert swept['ap'] < rows['stock', 30]['ap']
+    rest = [row['model_ms'] - row['ms'] for row in (swept, rows['exact', 30], rows['exact', 100])]
+    assert 0 < rest[0] == pytest.approx(rest[1]) != rest[2]
+    (tmp_path / 'advised.py').write_text(f"_base_ = 'child.py'\n{result['advice'][-1]}\n")
+    whole = benchmark('fps', tmp_path, tmp_path / 'advised.py', '--max-iter', 2, '--num-warmup', 0)
+    assert whole['tables']['fps']['rows'][0]['ap'] == pytest.approx(swept['ap'])
 
 
 def test_the_roi_head_sees_each_proposal_once_and_other_heads_agree(tmp_path, monkeypatch):
@@ -58,11 +60,13 @@ def test_the_roi_head_sees_each_proposal_once_and_other_heads_agree(tmp_path, mo
     monkeypatch.setattr(StandardRoIHead, '_bbox_forward', spy)
     flags = [*SMALL, 0.25, '--max-iter', 1, *FEWER]
     pooled = settings(benchmark('sweep', tmp_path, *flags))
-    (rois,) = seen
-    assert 100 < len(rois) == len(rois.round(decimals=2).unique(dim=0)) <= 300
-    monkeypatch.setattr(second_stage, '_is_separable', lambda heads: False)
+    *timed, rois = seen[2:]  # Two runs warm up.
+    assert [len(own) for own in timed] == [100, 30, 100, 30]
+    assert 100 < len(rois) == len(rois.unique(dim=0)) <= 200
+    monkeypatch.setattr(second_stage, 'is_separable', lambda heads: False)
+    seen.clear()
     alone = settings(benchmark('sweep', tmp_path, *flags))
-    assert len(seen) == 1 + len(alone)
+    assert len(seen) == 2 + len(alone)
     assert [r['ap'] for r in pooled.values()] == pytest.approx([r['ap'] for r in alone.values()])
 
 
@@ -118,20 +122,52 @@ def test_an_interrupted_sweep_scores_its_finished_images(tmp_path, monkeypatch):
     assert settings(result)['stock', 100]['ap'] > 30
 
 
-@pytest.mark.parametrize(
-    'loss, times, expected',
-    [(0.2, [1, 1], 'gamma=0.3'), (2, [1, 1], 'gamma=0.8'), (0.2, [0.1, 3], "type='nms'")],
-)
-def test_advice_takes_the_fastest_within_the_loss_unless_its_lead_is_noise(loss, times, expected):
+STOCK, EXACT, FEW = Setting('stock', 300), Setting('exact', 300), Setting('exact', 100)
+LOOSE = Setting('ASAP', 300, 0.8)
+
+
+def made_up(loose_ms, few_ms):
     table = {
-        Setting('stock', 300): (40, [99, 99]),
-        Setting('exact', 300): (40, [2, 2]),
-        Setting('ASAP', 300, 0.3): (39.9, times),
-        Setting('ASAP', 300, 0.8): (39, [0.5, 0.5]),
+        STOCK: (40, 72, 1100),
+        EXACT: (40, 72, 1000),
+        LOOSE: (39.9, 65, loose_ms),
+        FEW: (39, 60, few_ms),
+        Setting('ASAP', 100, 0.3): (39.1, 60, few_ms - 1),
     }
-    rows = {setting: dict(ap=ap, ms=sum(ms) / 2) for setting, (ap, ms) in table.items()}
-    samples = {setting: ms for setting, (_, ms) in table.items()}
-    assert expected in advise(rows, samples, 0.7, max_ap_loss=loss, min_agreement=95)[-1]
+    return {
+        s: dict(vars(s), setting=s.label, ap=ap, recall50=recall, ar=recall / 2, model_ms=ms)
+        for s, (ap, recall, ms) in table.items()
+    }
+
+
+@pytest.mark.parametrize(
+    'loose_ms, few_ms, spread, loss, expected',
+    [
+        (999.993, 1000, 0, 2, EXACT),
+        (950, 1000, 0, 2, LOOSE),
+        (950, 1000, 200, 2, EXACT),
+        (950, 700, 0, 2, FEW),
+        (1000, 700, 0, 0.2, EXACT),
+    ],
+)
+def test_advice_leaves_exact_nms_only_for_a_gain_beyond_the_whole_models_noise(
+    loose_ms, few_ms, spread, loss, expected
+):
+    times = [1000 - spread, 1000 + spread] * 4
+    assert advise(made_up(loose_ms, few_ms), times, Bounds(loss, 95))[0] == expected
+
+
+@pytest.mark.parametrize('images', [8, 200])
+def test_advice_states_the_loss_of_recall_and_a_lack_of_images(images):
+    text = ' '.join(advise(made_up(950, 1000), [1000] * images, Bounds(2, 95))[1])
+    assert "recall at IoU 0.5 is 65.0 for stock's 72.0, a loss of 7.0" in text
+    assert ('too few images' in text) == (images == 8)
+
+
+def test_the_curves_have_stocks_line_and_a_mark_on_the_choice():
+    rows = made_up(950, 1000)
+    *_, stock, mark = gamma_curves(list(rows.values()), rows[STOCK], rows[LOOSE]).axes[0].lines
+    assert list(stock.get_ydata()) == [40, 40] and mark.get_xydata().tolist() == [[0.8, 39.9]]
 
 
 def test_the_prior_counts_every_pair_of_a_small_level():

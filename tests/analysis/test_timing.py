@@ -53,6 +53,11 @@ def test_noise_is_judged_image_by_image():
     assert timing.within_noise([100], [1])
 
 
+def test_a_speed_ups_margin_leaves_out_the_sizes_of_the_images():
+    assert timing.speed_up([100, 300], [50, 150]) == (2, 0)
+    assert timing.speed_up([99, 200, 301], [50, 100, 150]) == pytest.approx((2, 0.0248), abs=1e-4)
+
+
 def test_the_clock_waits_for_a_gpu(monkeypatch):
     waited = []
     monkeypatch.setattr(torch.cuda, 'synchronize', waited.append)

@@ -9,10 +9,16 @@ from PIL import Image
 from mmdet_asap import demo
 from mmdet_asap.cli.main import main
 from mmdet_asap.demo.compare import compare
+from tests.analysis.benchmarks import read_once
 from tests.runs import DEMO, metrics, refusal
 
 FASTER = ('greedy_faster_rcnn.py', 'asap_faster_rcnn.py')
-ROW = re.compile(r' *(\S.*?)  +(\S.*?)  +([\d.]+) +([\d.]+) ms +(?:([\d.]+)x)? +([\d.]+) ms')
+ROW = re.compile(r' *(\S.*?)  +(stock|ours.*?)  +([\d.]+) +(.*)')
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch, scratch):
+    monkeypatch.setattr('mmengine.Config.fromfile', read_once)
 
 
 def test_demo_prints_both_rivals_and_draws_their_boxes(tmp_path, capfd, monkeypatch):
@@ -24,18 +30,19 @@ def test_demo_prints_both_rivals_and_draws_their_boxes(tmp_path, capfd, monkeypa
     printed = capfd.readouterr().out
     assert 'mmengine' not in printed and 'annotations' not in printed
     rows = ROW.findall(printed)
-    assert [row[:2] for row in rows] == [
-        ('Faster R-CNN', 'greedy (stock)'),
-        ('Faster R-CNN', 'ASAP, gamma 0.25'),
-        ('Cascade R-CNN', 'greedy (stock)'),
-        ('Cascade R-CNN', 'ASAP, gamma 0.25'),
-        ('RetinaNet', 'greedy (stock)'),
-        ('RetinaNet', 'greedy (ours)'),
-    ]
-    for stock, fast in zip(rows[::2], rows[1::2], strict=True):
-        assert float(stock[2]) > 50
-        assert float(fast[2]) == pytest.approx(float(stock[2]), abs=1)
-        assert float(fast[4]) == pytest.approx(float(stock[3]) / float(fast[3]), rel=0.2)
+    runs = ('stock', 'ours')
+    names = ('Faster R-CNN', 'Cascade R-CNN', 'RetinaNet')
+    assert [row[:2] for row in rows] == [(name, run) for name in names for run in runs]
+    assert 'gamma 0.25' in printed
+    for name in names:
+        (ap, times), *others = [(float(row[2]), row[3].split()) for row in rows if row[0] == name]
+        assert ap > 50 and len(times) == (2 if name == 'RetinaNet' else 3)
+        for own_ap, cells in others:
+            assert own_ap == pytest.approx(ap, abs=1)
+            for before, ms, gain in zip(times, cells[::2], cells[1::2], strict=True):
+                assert float(gain[:-1]) == pytest.approx(
+                    float(before) / float(ms), rel=0.2, abs=0.06
+                )
 
     pixels = np.array(Image.open(tmp_path / 'new' / 'detections.png').convert('RGB'))
     triangle_boxes = (pixels[:-60] == (0, 130, 0)).all(axis=2)  # The legend is left out.

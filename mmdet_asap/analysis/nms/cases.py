@@ -1,6 +1,5 @@
 """What each part of the benchmark compares. A case's first rival is its reference."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -8,19 +7,19 @@ from typing import Any
 
 import mmcv.ops
 import torch
-from mmdet.models.dense_heads import RPNHead
 from mmdet.models.layers import multiclass_nms as stock_multiclass_nms
 from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
 
-import mmdet_asap
 from mmdet_asap import ops
+from mmdet_asap.analysis.configs import is_ours
+from mmdet_asap.analysis.heads import find_heads
 from mmdet_asap.analysis.nms import workloads
 from mmdet_asap.analysis.nms.peers import CLASS_PEERS, PEERS
 from mmdet_asap.analysis.nms.recording import Recording
-from mmdet_asap.analysis.settings import ProposalStage, Setting
-from mmdet_asap.analysis.stages import find_heads
+from mmdet_asap.analysis.proposals import ProposalStage, Setting, with_own_setting
 from mmdet_asap.analysis.timing import Call, threads
+from mmdet_asap.errors import InputError
 
 FLOOR = 'floor'
 _IOU = 0.7
@@ -55,16 +54,20 @@ class Cases:
     sizes: Sequence[int]
     class_counts: Sequence[int]
     device: torch.device
+    refusals: list[str] = field(default_factory=list)  # why a detector's head is in no case
 
     def proposals(self) -> Iterator[Case]:
         for recording, stage in self._rpns:
             for kept in dict.fromkeys([stage.cfg.max_per_img, 2000]):
+                settings = [Setting('stock', kept), *self._ours(kept)]
                 rivals = {
                     setting.label: [
                         stage.call(setting, image['rpn'], [image['meta']])
                         for image in recording.images
                     ]
-                    for setting in (Setting('stock', kept), *self._ours(kept))
+                    for setting in with_own_setting(
+                        settings, recording.accelerated, stage.iou_threshold
+                    )
                 }
                 rivals[FLOOR] = [partial(_read, image['rpn'][0]) for image in recording.images]
                 yield Case(f'{recording.detector.name}, {kept:,} kept', rivals, _instances)
@@ -75,8 +78,12 @@ class Cases:
             kind = 'dense' if 'dense' in images[0] else 'box'
             if not all(image.get(kind) for image in images):
                 continue
-            fast = copy.deepcopy(model)
-            mmdet_asap.accelerate(fast)
+            fast = recording.accelerated
+            if not is_ours(getattr(find_heads(fast), kind)):
+                self.refusals.append(
+                    f'{recording.detector.name}: `accelerate` leaves its last head.'
+                )
+                continue
             rivals = {
                 name: [_last_stage(kind, detector, image) for image in images]
                 for name, detector in (('stock', model), ('ours', fast))
@@ -161,8 +168,14 @@ class Cases:
 
     @cached_property
     def _rpns(self) -> list[tuple[Recording, ProposalStage]]:
-        plain = [r for r in self.recordings if type(find_heads(r.detector.model).rpn) is RPNHead]
-        return [(recording, ProposalStage(recording.detector)) for recording in plain]
+        found = []
+        for recording in self.recordings:
+            if find_heads(recording.detector.model).rpn is not None:
+                try:
+                    found.append((recording, ProposalStage(recording.detector)))
+                except InputError as error:
+                    self.refusals.append(f'{recording.detector.name}: {error}')
+        return found
 
     @cached_property
     def _proposals(self) -> list[tuple[Tensor, ...]]:
@@ -214,7 +227,7 @@ class Cases:
         inputs = list(zip(self._boxes(size), shapes, strict=False))
         rivals: dict[str, list[Call]] = {}
         for setting in self._ours(limit):
-            tables = stage.plan(setting).tables
+            tables = stage.stage_settings(setting).tables
             rivals[setting.label] = [
                 partial(ops.asap_nms, boxes, scores, ids, tables, sizes, _IOU, limit)
                 for (boxes, scores, ids), sizes in inputs

@@ -14,10 +14,10 @@ from pycocotools.mask import decode
 from torch import Tensor
 
 from mmdet_asap import ops
+from mmdet_asap.analysis.heads import find_heads
 from mmdet_asap.analysis.nms.cases import FLOOR, Case
 from mmdet_asap.analysis.nms.recording import Recording
 from mmdet_asap.analysis.nms.workloads import seeded
-from mmdet_asap.analysis.stages import find_heads
 from mmdet_asap.analysis.timing import Call
 
 _COUNT = 100

@@ -1,16 +1,18 @@
 """Races each case, checks the rivals' outputs, and writes a table and a plot for each part."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from mmdet_asap.analysis import detectors, plots
+from mmdet_asap.analysis import configs, detectors, plots
 from mmdet_asap.analysis.agreement import agreement
+from mmdet_asap.analysis.inputs import Inputs, choose
 from mmdet_asap.analysis.nms import peers
 from mmdet_asap.analysis.nms.cases import FLOOR, Case, Cases
-from mmdet_asap.analysis.nms.recording import record
+from mmdet_asap.analysis.nms.masks import mask_cases
+from mmdet_asap.analysis.nms.recording import Recording, record
 from mmdet_asap.analysis.report import Column, Report, Table, progress
 from mmdet_asap.analysis.timing import race
 
@@ -27,34 +29,47 @@ _COLUMNS = (
 )
 _LEGEND = (
     "Speed-up and Same % are against each case's first method. +/- is half the range of the "
-    'rounds. The floor is one amax over the logits.'
+    'rounds. The floor is one amax over the logits, or for masks the zeroing of the output.'
 )
 
 
 class Part(NamedTuple):
+    cases: Callable[[Cases], Iterator[Case]]
     title: str
-    needs: str
+    needs: str  # of the detectors; nothing if it uses none
     axis: tuple[str, str] | None = None  # the fact that its plot runs over, and its label
 
 
 _RPN = 'a detector with an RPNHead'
 _PARTS = {
-    'proposals': Part("The RPN head's predict_by_feat", _RPN),
-    'detections': Part("The last head's predict_by_feat", 'a dense head or an RoI box head'),
-    'boxes': Part('nms on real proposals, by boxes in', _RPN, ('boxes', 'Boxes in')),
-    'kept': Part('nms on real proposals, by boxes kept', _RPN, ('limit', 'Limit on boxes kept')),
-    'classes': Part(
-        'multiclass_nms: scores above 1e-4, 300 kept', 'an RoI box head', ('classes', 'Classes')
+    'proposals': Part(Cases.proposals, "The RPN head's predict_by_feat", _RPN),
+    'detections': Part(
+        Cases.detections, "The last head's predict_by_feat", 'a dense head or an RoI box head'
     ),
-    'ops': Part('The other ops', _RPN),
-    'threads': Part('Proposals for a batch, by threads', f'{_RPN}, on the CPU'),
-    'scattered': Part('nms on scattered boxes', 'no detector'),
+    'masks': Part(
+        lambda cases: mask_cases(cases.recordings, cases.device),
+        'Pasting masks',
+        'a two-stage detector that finds something, on the CPU',
+    ),
+    'boxes': Part(Cases.boxes, 'nms on real proposals, by boxes in', _RPN, ('boxes', 'Boxes in')),
+    'kept': Part(
+        Cases.kept, 'nms on real proposals, by boxes kept', _RPN, ('limit', 'Limit on boxes kept')
+    ),
+    'classes': Part(
+        Cases.classes,
+        'multiclass_nms: scores above 1e-4, 300 kept',
+        'an RoI box head',
+        ('classes', 'Classes'),
+    ),
+    'ops': Part(Cases.ops, 'The other ops', _RPN),
+    'threads': Part(Cases.threads, 'Proposals for a batch, by threads', f'{_RPN}, on the CPU'),
+    'scattered': Part(Cases.scattered, 'nms on scattered boxes', ''),
 }
 
 
 @torch.no_grad()
 def run(
-    inputs: detectors.Inputs,
+    inputs: Inputs,
     report: Report,
     *,
     parts: Sequence[str],
@@ -64,13 +79,19 @@ def run(
     classes: Sequence[int],
     with_peers: bool,
 ) -> None:
-    recordings = []
-    if set(parts) != {'scattered'}:
-        for name, cfg, checkpoint in detectors.choose(inputs, _DEFAULTS):
-            detectors.make_stock(cfg)
-            detector = detectors.load(name, cfg, checkpoint, inputs)
-            recordings.append(record(detector, report, inputs.device))
+    recordings, notes = [], []
+    if any(_PARTS[name].needs for name in parts):
+        for choice in choose(inputs, _DEFAULTS):
+            detectors.refuse_two_scales(choice)
+            stock, ours = detectors.load_pair(choice, inputs)
+            report.protect(detectors.files_read(choice, stock.dataset))
+            recordings.append(Recording(stock, record(stock, report, inputs.device), ours.model))
+            left_out = configs.unmeasured(choice.cfg, 'fp16', 'network')
+            notes += [f'{choice.name}: {note}' for note in left_out]
         report.environment['images'] = str(min(len(r.images) for r in recordings))
+    elif inputs.configs or inputs.checkpoints or inputs.data_root or inputs.image_folder:
+        report.protect([*inputs.configs, *inputs.checkpoints])
+        notes.append('These parts use no config, checkpoint or image.')
     needs_peers = with_peers and {'boxes', 'kept', 'classes', 'scattered'} & set(parts)
     versions = peers.installed() if needs_peers else {}
     report.environment.update({name: v or 'does not import' for name, v in versions.items()})
@@ -82,7 +103,7 @@ def run(
         part = _PARTS[name]
         table = Table(name, part.title, _COLUMNS)
         try:
-            for case in getattr(cases, name)():
+            for case in part.cases(cases):
                 progress(f'{name}: {case.name}')
                 table.rows += _measure(case, rounds, inputs.device)
                 report.put(table)
@@ -92,6 +113,8 @@ def run(
                 figure = plots.time_curves(rows, *part.axis) if part.axis else plots.time_bars(rows)
                 report.plot(name, figure)
         table.notes.append(_LEGEND if table.rows else f'Left out: this part needs {part.needs}.')
+        table.notes += [*notes, *cases.refusals]
+        notes, cases.refusals = [], []  # Each is said once.
         report.put(table)
 
 

@@ -9,7 +9,7 @@ import torch
 from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
 
-from mmdet_asap.analysis.settings import Maps, ProposalStage
+from mmdet_asap.analysis.proposals import Maps, ProposalStage
 
 _PER_IMAGE = 12_000
 

@@ -1,8 +1,8 @@
 """A stock RPN head's proposal stage, under any NMS and any limit."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,14 @@ from mmdet.models.dense_heads import RPNHead
 from mmengine import ConfigDict
 from torch import Tensor
 
+from mmdet_asap.analysis.configs import kind_of
 from mmdet_asap.analysis.detectors import Detector
-from mmdet_asap.analysis.stages import find_heads
+from mmdet_asap.analysis.heads import find_heads
 from mmdet_asap.analysis.timing import Call
 from mmdet_asap.errors import InputError
 from mmdet_asap.hosts.mmdet import settings_of
 from mmdet_asap.hosts.mmdet.heads import accelerate_heads
+from mmdet_asap.hosts.mmdet.methods import needs_our_stage
 from mmdet_asap.stages import ProposalSettings, proposal_work
 
 Maps = Sequence[Sequence[Tensor]]  # a head's outputs, each with a map for each level
@@ -47,6 +49,29 @@ class Setting:
         return dict(type='nms', iou_threshold=iou_threshold)
 
 
+@dataclass(frozen=True)
+class OwnSetting(Setting):
+    """The proposal NMS that a config names."""
+
+    section: Mapping[str, Any] = field(default_factory=dict, compare=False)
+
+    @property
+    def label(self) -> str:
+        return f"the config's {kind_of(self.section)}"
+
+    def nms(self, iou_threshold: float) -> dict[str, Any]:
+        return dict(self.section)
+
+
+def with_own_setting(settings: Sequence[Setting], model: Any, iou: float) -> list[Setting]:
+    """These settings of one limit, then the accelerated `model`'s if it is none of them."""
+    section = dict(find_heads(model).rpn.test_cfg['nms'])
+    spelt_out = {'iou_threshold': iou, **section, 'type': kind_of(section)}
+    if not needs_our_stage(section) or any(spelt_out == each.nms(iou) for each in settings):
+        return list(settings)
+    return [*settings, OwnSetting('config', settings[0].kept, section=section)]
+
+
 class ProposalStage:
     def __init__(self, detector: Detector) -> None:
         self.stock = find_heads(detector.model).rpn
@@ -62,13 +87,13 @@ class ProposalStage:
             raise InputError(
                 f"{detector.name}'s proposals cannot be accelerated. {error}"
             ) from None
-        self._fast = copy.copy(self.stock)
-        accelerate_heads(self._fast)
+        self._ours = copy.copy(self.stock)
+        accelerate_heads(self._ours)
         self._heads: dict[Setting, Any] = {}
 
     def head(self, setting: Setting) -> Any:
         if setting not in self._heads:
-            head = copy.copy(self.stock if setting.method == 'stock' else self._fast)
+            head = copy.copy(self.stock if setting.method == 'stock' else self._ours)
             nms = setting.nms(self.iou_threshold)
             head.test_cfg = ConfigDict({**self.cfg, 'max_per_img': setting.kept, 'nms': nms})
             self._heads[setting] = head
@@ -77,17 +102,15 @@ class ProposalStage:
     def call(self, setting: Setting, maps: Maps, metas: Sequence[dict[str, Any]]) -> Call:
         return partial(self.head(setting).predict_by_feat, *maps, batch_img_metas=metas)
 
-    def plan(self, setting: Setting) -> ProposalSettings:
-        return settings_of(self._fast, self.head(setting).test_cfg)
+    def stage_settings(self, setting: Setting) -> ProposalSettings:
+        return settings_of(self._ours, self.head(setting).test_cfg)
 
-    def work(
-        self, setting: Setting, plan: ProposalSettings, maps: Maps, meta: dict[str, Any]
-    ) -> list[int]:
+    def work(self, setting: Setting, maps: Maps, meta: dict[str, Any]) -> list[int]:
         """Candidates reached and IoU tests made, on one image. Only the fused kernel counts."""
         if setting.method == 'stock':
             return []
         logits, deltas = ([level.cpu() for level in output] for output in maps)
-        work = proposal_work(logits, deltas, [meta['img_shape']], plan)
+        work = proposal_work(logits, deltas, [meta['img_shape']], self.stage_settings(setting))
         return [] if work is None else work[0].tolist()
 
     def candidates(self, maps: Maps, meta: dict[str, Any], count: int) -> list[tuple[Tensor, ...]]:

@@ -1,0 +1,89 @@
+"""The images to measure on: a config's test set, or a folder of pictures."""
+
+import contextlib
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from mmdet.registry import DATASETS
+from mmengine import Config
+from mmengine.dataset import BaseDataset, pseudo_collate
+
+from mmdet_asap.analysis.accuracy import GroundTruth, Objects
+from mmdet_asap.analysis.report import is_plot
+from mmdet_asap.engine.configs import sections
+from mmdet_asap.engine.data_errors import data_errors
+from mmdet_asap.errors import InputError
+
+_PICTURES = {'.jpg', '.jpeg', '.png', '.bmp', '.tif', '.tiff', '.webp'}
+
+
+def build_dataset(cfg: Config, folder: str | None) -> Any:
+    """The pictures in `folder` under the config's pipeline, or else its test set."""
+    if not cfg.get('test_dataloader'):
+        raise InputError(f'{cfg.filename} has no test_dataloader. Add one, to measure on.')
+    if folder:
+        return _folder_dataset(Path(folder).expanduser(), cfg)
+    with data_errors(), contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints.
+        dataset = DATASETS.build(cfg.test_dataloader.dataset)
+        if not len(dataset):
+            raise InputError(f'The test set of {cfg.filename} has no images. Check --data-root.')
+    return dataset
+
+
+def read_batch(dataset: Any, index: int) -> dict[str, Any]:
+    """One image, as `test_step` takes it."""
+    with data_errors():
+        try:
+            return pseudo_collate([dataset[index]])
+        except (AssertionError, cv2.error, PermissionError, IsADirectoryError) as error:
+            if isinstance(error, AssertionError) and 'failed to load image' not in str(error):
+                raise
+            path = dataset.get_data_info(index)['img_path']
+            raise InputError(f'Cannot read the image {path}. Replace or remove it.') from error
+
+
+def ground_truth(cfg: Config, dataset: Any, count: int) -> GroundTruth:
+    """The labels of the first images, under the rules of the config's evaluator."""
+    metrics = sections(cfg.get('test_evaluator'))
+    voc = next((metric for metric in metrics if 'VOCMetric' in str(metric.get('type'))), None)
+    truths = [_objects(dataset.get_data_info(index)) for index in range(count)]
+    return GroundTruth(truths, len(dataset.metainfo.get('classes') or ()), voc)
+
+
+def _objects(info: dict[str, Any]) -> Objects:
+    objects = info.get('instances') or []
+    return Objects(
+        np.array([each['bbox'] for each in objects], np.float32).reshape(-1, 4),
+        np.array([each['bbox_label'] for each in objects], np.int64),
+        np.array([each.get('ignore_flag', 0) for each in objects], bool),
+    )
+
+
+class _Pictures(BaseDataset):
+    def __init__(self, files: Sequence[Path], pipeline: Sequence[Any]) -> None:
+        self.files = files
+        super().__init__(pipeline=list(pipeline), test_mode=True)
+
+    def load_data_list(self) -> list[dict[str, Any]]:
+        return [dict(img_id=i, img_path=str(f), instances=[]) for i, f in enumerate(self.files)]
+
+
+def _folder_dataset(folder: Path, cfg: Config) -> BaseDataset:
+    files = sorted(
+        file
+        for file in folder.rglob('*')
+        if file.suffix.lower() in _PICTURES
+        and not any(part.startswith('.') for part in file.relative_to(folder).parts)
+        and file.is_file()
+        and not is_plot(file)
+    )
+    if not files:
+        raise InputError(f'--images {folder} holds no pictures. Give a folder of JPEGs or PNGs.')
+    steps = next((p['pipeline'] for p in sections(cfg.test_dataloader) if 'pipeline' in p), None)
+    if not steps:
+        raise InputError(f'The test set of {cfg.filename} has no pipeline for --images. Add one.')
+    return _Pictures(files, [step for step in steps if 'Annotations' not in str(step['type'])])
