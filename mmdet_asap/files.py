@@ -1,10 +1,11 @@
-"""Writing that loses nothing: no input is hit, and a file is replaced whole or not at all."""
+"""Files that lose nothing: no input is hit, a write is whole or absent, and damage is noticed."""
 
 import errno
 import fcntl
 import os
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -38,6 +39,17 @@ def _identities(path: StrPath) -> set[tuple[int, int]]:
                 status = os.stat(os.path.realpath(meaning))
                 found.add((status.st_dev, status.st_ino))
     return found
+
+
+def verify_checksums(path: StrPath) -> None:
+    """torch stores checksums but never reads them. A damaged archive can raise anything."""
+    if not zipfile.is_zipfile(path):  # The format before torch 1.6 has none.
+        return
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            with archive.open(entry) as stream:
+                while entry.CRC and stream.read(1 << 22):  # torch can be told to write 0.
+                    pass
 
 
 def make_folder(path: StrPath, flag: str = 'path') -> Path:

@@ -19,7 +19,7 @@ LAYERS = [
     ['acceleration'],
     ['hosts'],
     ['rescoring'],
-    ['stages'],
+    ['stages', 'coco'],
     ['ops'],
     ['files', 'exits', 'shipped', 'cache', 'markdown'],
     ['errors'],
@@ -46,7 +46,7 @@ def imports(module, source):
 
 def faults(module, source):
     own = module.partition('.')[0]
-    has_no_host = own in ('ops', 'stages', 'acceleration') or (
+    has_no_host = own in ('ops', 'stages', 'coco', 'acceleration') or (
         own == 'hosts' and not module.startswith('hosts.mmdet.')
     )
     for name in imports(module, source):

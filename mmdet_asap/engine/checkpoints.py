@@ -24,7 +24,7 @@ from tqdm import tqdm
 
 from mmdet_asap.engine import allow_list
 from mmdet_asap.errors import InputError
-from mmdet_asap.files import make_folder, replacing
+from mmdet_asap.files import make_folder, replacing, verify_checksums
 
 _URLS = ('http://', 'https://')
 _ALIASES = ('torchvision://', 'open-mmlab://', 'openmmlab://', 'mmcls://')
@@ -64,7 +64,7 @@ def fetch_checkpoint(source: str | Path) -> str:
 def read_checkpoint(source: str | Path, map_location: Any = 'cpu') -> dict[str, Any]:
     """What a checkpoint holds. On torch 2.6 and later, only tensors and plain data are read."""
     path = fetch_checkpoint(source)
-    check_sums(path)
+    _check_sums(path)
     return _load(path, map_location=map_location)
 
 
@@ -81,7 +81,7 @@ def _load(path: str, **options: Any) -> dict[str, Any]:
     except PermissionError as error:
         raise InputError(f'Cannot read {path}: {error.strerror}. Check its owner.') from error
     except Exception as error:  # A damaged pickle can raise anything.
-        check_sums(path)
+        _check_sums(path)
         raise _refusal(path, error) from error
     if not isinstance(checkpoint, dict) or not isinstance(
         checkpoint.get('state_dict', {}), Mapping
@@ -90,17 +90,10 @@ def _load(path: str, **options: Any) -> dict[str, Any]:
     return checkpoint
 
 
-def check_sums(path: str) -> None:
-    """torch stores checksums but never reads them, so it takes changed bytes for weights."""
-    if not zipfile.is_zipfile(path):  # The format before torch 1.6 has none.
-        return
+def _check_sums(path: str) -> None:
     try:
-        with zipfile.ZipFile(path) as archive:
-            for entry in archive.infolist():
-                with archive.open(entry) as stream:
-                    while entry.CRC and stream.read(1 << 22):  # torch can be told to write 0.
-                        pass
-    except Exception as error:  # So can a damaged archive.
+        verify_checksums(path)
+    except Exception as error:
         raise DamagedCheckpointError(f'Checkpoint {path} is damaged ({error}). {_COPY}') from error
 
 

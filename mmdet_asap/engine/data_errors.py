@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mmdet_asap.engine.annotations import annotation_fault
 from mmdet_asap.errors import InputError
 
 
@@ -21,8 +20,3 @@ def data_errors() -> Iterator[None]:
         raise InputError(
             f'An annotation file is not plain UTF-8 JSON ({error}). Save or download it again.'
         ) from error
-    except (AssertionError, LookupError, TypeError, ValueError) as error:
-        fault = annotation_fault(error)
-        if fault is None:
-            raise
-        raise InputError(fault) from error

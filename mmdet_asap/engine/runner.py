@@ -11,11 +11,12 @@ from mmengine.device import get_device
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmdet_asap.engine.annotations import AnnotationCheckHook
+from mmdet_asap.engine.annotations import check_annotations
 from mmdet_asap.engine.checkpoints import fit_weights, unwrapped, use_safe_loaders
 from mmdet_asap.engine.distributed import start_ranks
 from mmdet_asap.engine.writes import PictureCheckHook
 from mmdet_asap.errors import BuildError, InputError
+from mmdet_asap.rescoring.detector import rescore_after_merge
 from mmdet_asap.stack.devices import mmcv_fault
 
 _CLASSIFYING_HEAD = re.compile(r'(roi_head\.)?(bbox|mask)_head(\.\d+)?')
@@ -82,7 +83,8 @@ def build_runner(cfg: Config, *, fine_tuning: bool = False) -> Runner:
     runner.register_hook(CheckpointFitHook(fine_tuning))
     runner.register_hook(LabelCheckHook())
     runner.register_hook(PictureCheckHook())
-    runner.register_hook(AnnotationCheckHook())
+    check_annotations(runner)
+    rescore_after_merge(runner.model)
     fault = mmcv_fault(get_device())
     if fault:
         if any(type(part).__module__.startswith('mmcv.ops') for part in runner.model.modules()):

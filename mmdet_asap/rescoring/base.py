@@ -1,13 +1,24 @@
 """What every rescoring network shares."""
 
 from abc import abstractmethod
+from typing import Any, TypeVar
 
 import numpy as np
-from mmengine.model import BaseModel
 from torch import Tensor
 
 from mmdet_asap.errors import InputError
 from mmdet_asap.rescoring.batches import Batch
+
+try:
+    from mmengine.model import BaseModel
+    from mmengine.registry import MODELS
+except ImportError:  # Only training needs mmengine.
+    from torch.nn import Module as BaseModel
+
+    MODELS = None
+
+_SHIPPED: dict[str, type] = {}
+Network = TypeVar('Network', bound=type)
 
 
 class RescoringNetwork(BaseModel):
@@ -34,6 +45,36 @@ class RescoringNetwork(BaseModel):
         if mode == 'predict':
             return [part.numpy() for part in scores.detach().cpu().split(inputs.counts.tolist())]
         return scores
+
+
+def register(kind: Network) -> Network:
+    """Makes the class a `model.type`, with or without mmengine's registry."""
+    _SHIPPED[kind.__name__] = kind
+    if MODELS is not None:
+        MODELS.register_module(module=kind)
+    return kind
+
+
+def build_network(settings: dict[str, Any]) -> RescoringNetwork:
+    arguments = dict(settings)
+    name = arguments.pop('type', None)
+    # Looked up here, because MODELS.build would call whatever a file names.
+    kind = (_SHIPPED if MODELS is None else MODELS.module_dict).get(str(name))
+    if not (isinstance(kind, type) and issubclass(kind, RescoringNetwork)):
+        raise InputError(
+            f'model.type is {name!r}, which is no rescorer. '
+            "Choose 'PairwiseRescorer' or 'ContextualRescorer', or import the module of your own."
+        )
+    try:
+        return kind(**arguments)
+    except TypeError as error:
+        raise InputError(f'{error}. Correct the settings under "model".') from None
+
+
+def check_shares(**settings: float) -> None:
+    for name, value in settings.items():
+        if not isinstance(value, int | float) or not 0 <= value <= 1:
+            raise InputError(f'{name} is {value!r}. Give a number from 0 to 1.')
 
 
 def check_positive(**settings: int) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmdet_asap.coco.overlaps import ranges
 from mmdet_asap.rescoring.coco import Annotations, Detections
 
 # Pairs of detections in one group: its (B, N, N) tensors then stay in the CPU's cache.
@@ -48,7 +49,7 @@ def gather(
     images = np.asarray(images)
     starts = detections.starts[images]
     counts = detections.starts[images + 1] - starts
-    rows = np.arange(counts.sum()) + (starts + counts - counts.cumsum()).repeat(counts)
+    rows = ranges(starts, counts)
     columns = detections.boxes[rows], detections.scores[rows], detections.labels[rows]
     return make_batch(*columns, counts, truth.sizes[images]), rows
 

@@ -3,25 +3,33 @@
 Shapes: I images, G ground-truth boxes, D detections. Boxes are (x, y, w, h) in pixels.
 """
 
-import math
 import reprlib
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from pycocotools import mask as mask_api
 
+from mmdet_asap.coco.annotations import AnnotationFile
+from mmdet_asap.coco.entries import (
+    BadEntry,
+    Id,
+    check_each,
+    overhangs,
+    read_box,
+    read_id,
+    read_number,
+    unknown_category,
+)
+from mmdet_asap.coco.mislabelling import mislabelling
+from mmdet_asap.coco.overlaps import Overlaps
 from mmdet_asap.errors import InputError
 from mmdet_asap.files import StrPath
-from mmdet_asap.rescoring.files import read_entries, read_without_masks
+from mmdet_asap.rescoring.files import read_entries
 
-Id = int | str
-
-# Far beyond any image, and small enough that areas stay finite in fp32.
-_MAX_COORDINATE = 1e9
 _SCORE_ROUNDING = 1e-3
+# Sound results have a few boxes that leave their image, and a few images with none.
+_NOTABLE_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,7 @@ class Annotations:
     boxes: np.ndarray  # (G, 4)
     labels: np.ndarray  # (G,)
     crowd: np.ndarray  # (G,)
+    notes: list[str]  # what may make AP wrong
 
     @property
     def has_labels(self) -> bool:
@@ -59,117 +68,35 @@ def owners(starts: np.ndarray) -> np.ndarray:
     return np.repeat(np.arange(len(starts) - 1), np.diff(starts))
 
 
-class _BadEntry(Exception):
-    """What is wrong with an entry. The reader adds which entry, of which file."""
-
-
-def _id(value: Any) -> Id:
-    """7, 7.0, "7" and "007" are one id: tools disagree on the type."""
-    if type(value) is int:
-        return value
-    if isinstance(value, str):
-        return int(value) if value.isdecimal() and len(value) < 100 else value
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    raise _BadEntry(f'has the id {reprlib.repr(value)}. Use whole numbers or strings.')
-
-
-def _box(value: Any) -> tuple[float, ...]:
-    try:
-        x, y, w, h = box = tuple(map(float, value))
-        if isinstance(value, list) and abs(x) + abs(y) + abs(w) + abs(h) < _MAX_COORDINATE:
-            return box
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise _BadEntry(f'has the bbox {reprlib.repr(value)}. Give four finite numbers: x, y, w, h.')
-
-
-def _number(value: Any) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError, OverflowError):
-        return math.nan
-
-
-def _check_each(
-    path: StrPath, noun: str, entries: Iterator[Any] | list, take: Callable[[dict], None]
-) -> None:
-    for index, entry in enumerate(entries):
-        try:
-            if not isinstance(entry, dict):
-                raise _BadEntry(f'is {reprlib.repr(entry)}. Each must be a JSON object.')
-            take(entry)
-        except (KeyError, _BadEntry) as error:
-            problem = f'has no {error}. Add it.' if isinstance(error, KeyError) else error
-            key = 'image_id' if noun == 'entry' else 'id'
-            known = isinstance(entry, dict) and key in entry
-            name = f' ({key} {reprlib.repr(entry[key])})' if known else ''
-            raise InputError(f'{path}: {noun} {index}{name} {problem}') from None
-
-
 def _starts(images: np.ndarray, num_images: int) -> np.ndarray:
     return np.concatenate([[0], np.bincount(images, minlength=num_images).cumsum()])
 
 
 def read_annotations(path: StrPath) -> Annotations:
     """Read an annotation file. It may list images only, as COCO's test-dev does."""
-    content = read_without_masks(path)
-    if not isinstance(content, dict) or not content.get('images'):
-        raise InputError(f'{path} lists no "images". Give a COCO annotation file.')
-    for key in ('images', 'categories', 'annotations'):
-        if not isinstance(content.get(key) or [], list):
-            raise InputError(f'{path}: "{key}" is not a list. Give a COCO annotation file.')
-
-    categories: dict[Id, str] = {}
-    images: dict[Id, tuple[tuple[float, float], str | None]] = {}
-
-    def take_category(entry: dict) -> None:
-        key = _id(entry['id'])
-        if key in categories:
-            raise _BadEntry('repeats an id. Give each category its own.')
-        categories[key] = str(entry.get('name') or key)
-
-    def take_image(entry: dict) -> None:
-        key, size = _id(entry['id']), (_number(entry.get('width')), _number(entry.get('height')))
-        if key in images:
-            raise _BadEntry('repeats an id. Give each image its own.')
-        if not all(1 <= side < _MAX_COORDINATE for side in size):
-            raise _BadEntry('has no usable size. Give its "width" and "height" in pixels.')
-        name = entry.get('file_name')
-        images[key] = size, name if isinstance(name, str) else None
-
-    _check_each(path, 'category', content.get('categories') or [], take_category)
-    _check_each(path, 'image', content['images'], take_image)
+    file = AnnotationFile(path, boxes_only=True, strict=True)
     # pycocotools breaks ties between images in this order.
-    image_ids = sorted(images, key=lambda key: (isinstance(key, str), key))
-    place = {key: index for index, key in enumerate(image_ids)}
-    label = {key: index for index, key in enumerate(categories)}
+    image_ids = sorted(file.images, key=lambda key: (isinstance(key, str), key))
+    images = [file.images[key] for key in image_ids]
+    place = {image['id']: index for index, image in enumerate(images)}
+    label = {category['id']: index for index, category in enumerate(file.categories.values())}
     rows = array('d')
-
-    def take_annotation(entry: dict) -> None:
-        image, category = _id(entry['image_id']), _id(entry['category_id'])
-        if category not in label:
-            raise _BadEntry(f'has the unknown category {category!r}. Add it to "categories".')
-        crowd = _number(entry.get('iscrowd') or 0)
-        if crowd not in (0, 1):
-            raise _BadEntry(f'has iscrowd {reprlib.repr(entry["iscrowd"])}. Give 0 or 1.')
-        # A split is often made by cutting the list of images alone.
-        if image in place:
-            rows.extend((place[image], label[category], crowd, *_box(entry['bbox'])))
-
-    _check_each(path, 'annotation', content.get('annotations') or [], take_annotation)
+    for box in file.objects:
+        rows.extend((place[box['image_id']], label[box['category_id']], box['iscrowd']))
+        rows.extend(box['bbox'])
     table = np.asarray(rows).reshape(-1, 7)
     table = table[np.argsort(table[:, 0], kind='stable')]
     return Annotations(
         path=path,
-        categories=categories,
+        categories={key: category['name'] for key, category in file.categories.items()},
         image_ids=image_ids,
-        file_names=[images[key][1] for key in image_ids],
-        sizes=np.array([images[key][0] for key in image_ids]),
+        file_names=[image['file_name'] for image in images],
+        sizes=np.array([(image['width'], image['height']) for image in images], dtype=float),
         starts=_starts(table[:, 0].astype(np.int64), len(image_ids)),
         boxes=table[:, 3:].copy(),
         labels=table[:, 1].astype(np.int64),
         crowd=table[:, 2] > 0,
+        notes=file.notes,
     )
 
 
@@ -188,13 +115,15 @@ def with_categories(truth: Annotations, categories: Mapping[Id, str], owner: str
     return replace(truth, categories=dict(categories), labels=renumber[truth.labels])
 
 
-def _detected_box(entry: dict) -> tuple[float, ...]:
+def _detected_box(entry: dict) -> list[float]:
     if entry.get('bbox') or not isinstance(entry.get('segmentation'), dict):
-        return _box(entry['bbox'])
+        return read_box(entry['bbox'])
+    from pycocotools import mask as mask_api
+
     try:
-        return _box(mask_api.toBbox(entry['segmentation']).tolist())
+        return read_box(mask_api.toBbox(entry['segmentation']).tolist())
     except (TypeError, ValueError, IndexError):
-        raise _BadEntry('has no bbox, and its mask is not compressed RLE. Add a bbox.') from None
+        raise BadEntry('has no bbox, and its mask is not compressed RLE. Add a bbox.') from None
 
 
 def read_detections(path: StrPath, splits: Sequence[Annotations]) -> tuple[list[Detections], int]:
@@ -218,18 +147,15 @@ def read_detections(path: StrPath, splits: Sequence[Annotations]) -> tuple[list[
 
     def take(entry: dict) -> None:
         nonlocal total, example
-        example, category = _id(entry['image_id']), _id(entry['category_id'])
-        box, score = _detected_box(entry), _number(entry['score'])
+        example, category = read_id(entry['image_id']), read_id(entry['category_id'])
+        box, score = _detected_box(entry), read_number(entry['score'])
         if not -_SCORE_ROUNDING <= score <= 1 + _SCORE_ROUNDING:
-            raise _BadEntry(
+            raise BadEntry(
                 f'has the score {reprlib.repr(entry["score"])}. Give a finite number from 0 to 1.'
             )
         if example in place:
             if category not in label:
-                raise _BadEntry(
-                    f'has the unknown category {category!r}. '
-                    f'Use the category ids of {splits[0].path}.'
-                )
+                raise unknown_category(category, label)
             image, (images, labels, entries, scores, boxes) = place[example]
             images.append(image)
             labels.append(label[category])
@@ -238,7 +164,7 @@ def read_detections(path: StrPath, splits: Sequence[Annotations]) -> tuple[list[
             boxes.extend(box)
         total += 1
 
-    _check_each(path, 'entry', read_entries(path), take)
+    check_each(path, 'entry', read_entries(path), take, 'image_id')
     found = [_in_order(len(s.image_ids), c) for s, c in zip(splits, columns, strict=True)]
     unlisted = total - sum(len(detections.scores) for detections in found)
     if total and unlisted == total:
@@ -247,7 +173,45 @@ def read_detections(path: StrPath, splits: Sequence[Annotations]) -> tuple[list[
             f'image_id {example!r}; the first listed id is {splits[0].image_ids[0]!r}). '
             'Give the annotations that the detector was run on.'
         )
+    for detections, truth in zip(found, splits, strict=True):
+        _refuse_mislabelled(path, detections, truth)
     return found, unlisted
+
+
+def _refuse_mislabelled(path: StrPath, found: Detections, truth: Annotations) -> None:
+    overlaps = Overlaps(
+        found.boxes, owners(found.starts), truth.boxes, owners(truth.starts), truth.crowd
+    )
+    fault = mislabelling(overlaps, found.scores, found.labels, truth.labels, truth.categories)
+    if fault:
+        raise InputError(
+            f'{path} does not fit {truth.path}, since {fault}. Write each detection with the id '
+            'that its class has under "categories".'
+        )
+
+
+def doubts(path: StrPath, found: Detections, truth: Annotations) -> list[str]:
+    """A line for each thing in the annotations, or in the results at `path`, that may lower AP."""
+    lines = list(truth.notes)
+    x, y, w, h = found.boxes.T
+    width, height = truth.sizes[owners(found.starts)].T
+    for odd, what in (
+        (overhangs(x, y, w, h, width, height), 'reach far outside their image'),
+        ((w <= 1) | (h <= 1), 'are at most a pixel wide or high'),
+    ):
+        if odd.sum() > _NOTABLE_SHARE * len(odd):
+            lines.append(
+                f'{path}: {odd.sum():,} of {len(odd):,} detections {what}. Check that boxes are '
+                f'x, y, w, h, in the pixels of the image sizes in {truth.path}.'
+            )
+    labelled = np.diff(truth.starts) > 0
+    missed = np.count_nonzero(labelled & (np.diff(found.starts) == 0))
+    if missed > _NOTABLE_SHARE * labelled.sum():
+        lines.append(
+            f'{path} has no detection on {missed:,} of the {labelled.sum():,} images with objects '
+            f'in {truth.path}. AP counts those objects as missed.'
+        )
+    return lines
 
 
 def _in_order(num_images: int, columns: list[array]) -> Detections:

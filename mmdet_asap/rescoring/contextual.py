@@ -5,19 +5,19 @@ Shapes: B images, N detections an image with padding, D detections in all.
 
 import torch
 import torch.nn.functional as F
-from mmengine.registry import MODELS
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils.checkpoint import checkpoint
 
 from mmdet_asap.errors import InputError
-from mmdet_asap.rescoring.base import RescoringNetwork, check_positive
+from mmdet_asap.rescoring.base import RescoringNetwork, check_positive, check_shares, register
 from mmdet_asap.rescoring.batches import Batch, padded_groups
 
 _RNNS = {'GRU': nn.GRU, 'LSTM': nn.LSTM}
 _QUERIES_AT_ONCE = 1024
 
 
-@MODELS.register_module()
+@register
 class ContextualRescorer(RescoringNetwork):
     """An RNN over an image's detections, self-attention over its states, and a regressor.
 
@@ -38,6 +38,7 @@ class ContextualRescorer(RescoringNetwork):
     ) -> None:
         super().__init__()
         check_positive(num_classes=num_classes, hidden_size=hidden_size, num_layers=num_layers)
+        check_shares(shuffle=shuffle)
         if rnn is not None and rnn not in _RNNS:
             raise InputError(f"model.rnn is {rnn!r}. Choose 'GRU', 'LSTM' or None.")
         if rnn is None and not attention:
@@ -89,11 +90,15 @@ class ContextualRescorer(RescoringNetwork):
         return pad_packed_sequence(self.encoder(packed)[0], batch_first=True)[0]
 
     def _attend(self, states: Tensor, mask: Tensor) -> Tensor:
-        contexts = []
-        for queries in (self.query(states) * self.scale).split(_QUERIES_AT_ONCE, dim=1):
+        def attend(queries: Tensor) -> Tensor:
             affinity = (queries @ states.mT).masked_fill(~mask[:, None], -torch.inf)
-            contexts.append(affinity.softmax(2) @ states)
-        return torch.cat(contexts, dim=1)
+            return affinity.softmax(2) @ states
+
+        parts = (self.query(states) * self.scale).split(_QUERIES_AT_ONCE, dim=1)
+        if len(parts) > 1 and torch.is_grad_enabled():
+            # Autograd would keep a weight for every pair of detections.
+            return torch.cat([checkpoint(attend, part, use_reentrant=False) for part in parts], 1)
+        return torch.cat([attend(part) for part in parts], dim=1)
 
 
 def _shuffled(rows: Tensor, mask: Tensor, chance: float) -> Tensor:

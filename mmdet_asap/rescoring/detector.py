@@ -6,19 +6,18 @@ reach it. Plain objects stand in for the two methods, since closures neither cop
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from mmengine.model import BaseTTAModel, is_model_wrapper
-from mmengine.structures import InstanceData
 from torch import nn
 
 from mmdet_asap.errors import InputError
 from mmdet_asap.files import StrPath
 from mmdet_asap.rescoring.batches import make_batch
 from mmdet_asap.rescoring.rescorer import Rescorer
+from mmdet_asap.rescoring.views import Readers, Results
 
 Model = TypeVar('Model', bound=nn.Module)
 
@@ -30,9 +29,11 @@ def attach_rescorer(detector: Model, path: StrPath) -> Model:
 
     A TTA model, given here or built around the detector later, rescores once, after its merge.
     """
+    from mmengine.model import BaseTTAModel, is_model_wrapper
+
     if is_model_wrapper(detector) or isinstance(detector, BaseTTAModel):
-        inner = attach_rescorer(detector.get_submodule('module'), path)
-        _rescore_after_merge(detector, 'module', inner)
+        attach_rescorer(detector.get_submodule('module'), path)
+        rescore_after_merge(detector)
     elif hasattr(detector, 'predict'):
         vars(detector)['predict'] = _RescoredPredict(detector, path)
     else:
@@ -40,6 +41,15 @@ def attach_rescorer(detector: Model, path: StrPath) -> Model:
             f'{type(detector).__name__} has no predict method. Attach the rescorer to a detector.'
         )
     return detector
+
+
+def rescore_after_merge(model: nn.Module) -> None:
+    """Moves the rescorer of a TTA model's detector behind the merge, whatever kind of merge."""
+    from mmengine.model import BaseTTAModel
+
+    model = _unwrapped(model)
+    if isinstance(model, BaseTTAModel) and _attached(model.module):
+        vars(model)['test_step'] = _RescoredMerge(model)
 
 
 class _RescoredPredict:
@@ -56,9 +66,20 @@ class _RescoredPredict:
     ) -> Any:
         predict = self.inner or partial(type(self.detector).predict, self.detector)
         samples = predict(batch_inputs, batch_data_samples, *args, **kwargs)
-        if not _before_merge.get():
-            self.rescore(samples, rescaled=args[0] if args else kwargs.get('rescale', True))
-        return samples
+        if _before_merge.get():
+            return samples
+        own_scores = [sample.pred_instances.scores for sample in samples]
+        self.rescore(samples, rescaled=args[0] if args else kwargs.get('rescale', True))
+        if self.rescorer.keep_scores:
+            return samples
+        return Results.of(samples, own_scores, self.readers)
+
+    @cached_property
+    def readers(self) -> Readers:
+        return Readers(partial(self.rescore, rescaled=True))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != 'readers'}
 
     def rescore(self, samples: Sequence[Any], rescaled: bool) -> None:
         self._check_names(getattr(self.detector, 'dataset_meta', None) or {})
@@ -68,7 +89,7 @@ class _RescoredPredict:
             size = np.array(sample.ori_shape[1::-1])
             self._rescore(sample.pred_instances, size, (1, 1) if rescaled else sample.scale_factor)
 
-    def _rescore(self, instances: InstanceData, size: np.ndarray, scale: Sequence[float]) -> None:
+    def _rescore(self, instances: Any, size: np.ndarray, scale: Sequence[float]) -> None:
         boxes = instances.bboxes.detach().cpu().double().numpy() / np.tile(scale, 2)
         scores = instances.scores.detach().cpu().double().numpy().copy()
         rows = np.flatnonzero(np.isfinite(scores) & np.isfinite(boxes).all(1))
@@ -131,16 +152,15 @@ class _RescoredMerge:
         return samples
 
 
+def _unwrapped(model: nn.Module) -> nn.Module:
+    from mmengine.model import is_model_wrapper
+
+    return model.get_submodule('module') if is_model_wrapper(model) else model
+
+
 def _attached(model: nn.Module) -> _RescoredPredict | None:
-    if is_model_wrapper(model):
-        model = model.get_submodule('module')
-    predict = vars(model).get('predict')
+    predict = vars(_unwrapped(model)).get('predict')
     return predict if isinstance(predict, _RescoredPredict) else None
-
-
-def _rescore_after_merge(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if isinstance(parent, BaseTTAModel) and name == 'module' and child and _attached(child):
-        vars(parent)['test_step'] = _RescoredMerge(parent)
 
 
 def _num_classes(detector: nn.Module) -> int | None:
@@ -149,7 +169,3 @@ def _num_classes(detector: nn.Module) -> int | None:
             if head in name.split('.') and hasattr(module, 'num_classes'):
                 return getattr(module, 'num_things_classes', module.num_classes)
     return None
-
-
-# Stock tools wrap the finished detector in their own TTA model. Only this tells us when they do.
-nn.modules.module.register_module_module_registration_hook(_rescore_after_merge)

@@ -1,14 +1,13 @@
-"""JSON files, plain or gzipped: read without holding a long list, written whole or not at all."""
+"""JSON lists, plain or gzipped: read without holding them, written whole or not at all."""
 
 import gzip
 import json
 import os
 import re
-import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import IO, Any
 
+from mmdet_asap.coco.entries import reading
 from mmdet_asap.errors import InputError
 from mmdet_asap.files import StrPath, replacing
 
@@ -16,37 +15,6 @@ _CHUNK = 1 << 20
 _MAX_ENTRY_CHARACTERS = 1 << 26
 
 _SEPARATOR = re.compile(r'[ \t\r\n]*([,\]])[ \t\r\n]*')
-
-
-@contextmanager
-def _reading(path: StrPath) -> Iterator[IO[str]]:
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise InputError(f'{path} is not a regular file. Give a JSON file, plain or gzipped.')
-    try:
-        with open(path, 'rb') as raw:
-            opener: Any = gzip.open if raw.read(2) == b'\x1f\x8b' else open
-        with opener(path, 'rt', encoding='utf-8-sig') as stream:
-            yield stream
-    except UnicodeDecodeError:
-        raise InputError(f'{path} is not UTF-8 text. Save it as JSON in UTF-8.') from None
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f'{path} is a damaged gzip file ({error}). Write it again.') from None
-    except OSError as error:
-        raise InputError(f'Cannot read {path}: {error.strerror}. Check the path.') from None
-
-
-def _without_outlines(entry: dict) -> dict:
-    entry.pop('segmentation', None)
-    return entry
-
-
-def read_without_masks(path: StrPath) -> Any:
-    """Parse a file, dropping each mask as it is read: they are most of an annotation file."""
-    with _reading(path) as stream:
-        try:
-            return json.load(stream, object_hook=_without_outlines)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise InputError(f'{path} is not valid JSON ({error}). Write it again.') from None
 
 
 def _read_past_spaces(stream: IO[str], text: str) -> str:
@@ -58,12 +26,13 @@ def _read_past_spaces(stream: IO[str], text: str) -> str:
 def read_entries(path: StrPath) -> Iterator[Any]:
     """Yield the entries of a JSON list. As objects, COCO train's detections would fill 6 GB."""
     decode = json.JSONDecoder().raw_decode
-    with _reading(path) as stream:
+    with reading(path) as stream:
         text = _read_past_spaces(stream, '')
         if not text.startswith('['):
             raise InputError(
                 f'{path} is not a JSON list. Give a COCO results file: '
-                '[{"image_id": ..., "category_id": ..., "bbox": [x, y, w, h], "score": ...}, ...].'
+                '[{"image_id": ..., "category_id": ..., "bbox": [x, y, w, h], "score": ...}, ...]. '
+                'Where predictions were exported as a data set, that is its "annotations".'
             )
         text = _read_past_spaces(stream, text[1:])
         closed = text.startswith(']')

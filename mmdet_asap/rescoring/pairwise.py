@@ -5,11 +5,9 @@ Shapes: B images, D detections in all, C classes, T IoU thresholds.
 
 import torch
 import torch.nn.functional as F
-from mmengine.registry import MODELS
 from torch import Tensor, nn
 
-from mmdet_asap.errors import InputError
-from mmdet_asap.rescoring.base import RescoringNetwork, check_positive
+from mmdet_asap.rescoring.base import RescoringNetwork, check_positive, check_shares, register
 from mmdet_asap.rescoring.batches import Batch
 from mmdet_asap.rescoring.features import (
     NUM_OWN_FEATURES,
@@ -21,7 +19,7 @@ from mmdet_asap.rescoring.features import (
 from mmdet_asap.rescoring.targets import IOU_THRESHOLDS
 
 
-@MODELS.register_module()
+@register
 class PairwiseRescorer(RescoringNetwork):
     """Corrects the old logit, once for each of AP's IoU thresholds.
 
@@ -42,9 +40,7 @@ class PairwiseRescorer(RescoringNetwork):
     ) -> None:
         super().__init__()
         check_positive(num_classes=num_classes, hidden_size=hidden_size)
-        for name, share in (('dropout', dropout), ('class_dropout', class_dropout)):
-            if not 0 <= share <= 1:
-                raise InputError(f'model.{name} is {share!r}. Give a number from 0 to 1.')
+        check_shares(dropout=dropout, class_dropout=class_dropout)
         self.class_dropout = class_dropout
         self.encoder = nn.Linear(NUM_OWN_FEATURES + NUM_PAIR_FEATURES, hidden_size)
         # From zero, a class that training seldom shows is treated like any other.

@@ -1,29 +1,23 @@
 """COCO box AP for many scorings of the same detections.
 
-The result is pycocotools' (IoU 0.5 to 0.95, all areas, 100 detections an image and class). Only
-the scores change between calls, so the overlaps are found once.
+The result is pycocotools' (IoU 0.5 to 0.95, all areas, 100 detections an image and class).
 
 Shapes: T thresholds, D detections, C classes.
 """
 
 import numpy as np
 
+from mmdet_asap.coco.overlaps import run_starts
 from mmdet_asap.rescoring.coco import Annotations, Detections, owners
-from mmdet_asap.rescoring.targets import IOU_THRESHOLDS, find_overlaps
+from mmdet_asap.rescoring.targets import IOU_THRESHOLDS, find_overlaps, groups
 
 _MAX_DETECTIONS = 100
 _RECALLS = np.linspace(0, 1, 101)
 
 
-def _run_starts(keys: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(np.diff(keys, prepend=-1))
-
-
 class BoxAP:
     def __init__(self, detections: Detections, truth: Annotations) -> None:
-        self.detections = detections
-        self.overlaps = find_overlaps(detections, truth)
-        self.num_truths = len(truth.labels)
+        self.detections, self.truth = detections, truth
         self.objects = np.bincount(truth.labels[~truth.crowd], minlength=len(truth.categories))
         self.images = owners(detections.starts)
 
@@ -51,27 +45,32 @@ class BoxAP:
 
     def _ranks(self, order: np.ndarray) -> np.ndarray:
         """Each detection's place among those of its image and class."""
-        groups = self.images * len(self.objects) + self.detections.labels
-        order = order[np.argsort(groups[order], kind='stable')]
+        keys = groups(self.detections, self.truth)
+        order = order[np.argsort(keys[order], kind='stable')]
         ranks = np.empty_like(order)
-        ranks[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+        ranks[order] = np.arange(len(order)) - np.searchsorted(keys[order], keys[order])
         return ranks
 
     def _match(self, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(T, D) flags: matched to an object, and matched to a crowd."""
-        detection, truth, iou, crowd = self.overlaps
+        # With these alone, an object is in at most 100 pairs.
+        counted = np.flatnonzero(ranks < _MAX_DETECTIONS)
+        objects = np.arange(len(self.truth.labels))
+        parts = find_overlaps(self.detections, self.truth, counted).of(objects)
+        detection, truth, iou = map(np.concatenate, zip(*parts, strict=True))
+        detection, crowd = counted[detection], self.truth.crowd[truth]
         # A detection prefers objects to crowds, then the higher IoU, then the later box.
         pairs = np.lexsort((-truth, -iou, crowd, detection, ranks[detection]))
         bounds = np.searchsorted(ranks[detection[pairs]], np.arange(_MAX_DETECTIONS + 1))
         right, excused = np.zeros((2, len(IOU_THRESHOLDS), len(ranks)), dtype=bool)
-        taken = np.zeros((len(IOU_THRESHOLDS), self.num_truths), dtype=bool)
+        taken = np.zeros((len(IOU_THRESHOLDS), len(objects)), dtype=bool)
         # Detections of one rank never compete for a box, so they all choose at once.
         for turn in np.split(pairs, bounds[1:])[:-1]:
             if not len(turn):
                 continue
             free = (iou[turn] >= IOU_THRESHOLDS[:, None]) & ~taken[:, truth[turn]]
             places = np.where(free, np.arange(len(turn)), len(turn))
-            first = np.minimum.reduceat(places, _run_starts(detection[turn]), axis=1)
+            first = np.minimum.reduceat(places, run_starts(detection[turn]), axis=1)
             matched = first < len(turn)
             threshold, chosen = np.nonzero(matched)[0], turn[first[matched]]
             taken[threshold, truth[chosen]] = ~crowd[chosen]

@@ -4,7 +4,8 @@ Shapes: I images, C classes.
 """
 
 import json
-import re
+import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,17 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_matrix
 
+from mmdet_asap.errors import InputError
 from mmdet_asap.files import StrPath, replacing
+from mmdet_asap.markdown import escape, printable
 from mmdet_asap.rescoring.coco import Annotations, owners
 from mmdet_asap.rescoring.figures import draw_changes, draw_cooccurrence
 from mmdet_asap.rescoring.results import RescoredResults
-from mmdet_asap.rescoring.targets import match_targets
+from mmdet_asap.rescoring.targets import find_overlaps, match_targets
 
 FILES = ('report.md', 'report.json', 'cooccurrence.png', 'most_changed.png', 'most_changed_few.png')
 
+_TITLE = '# Rescoring report'
 _FEW_DETECTIONS = 4
 _LEAST_SCORE = 0.2
 _MOST_CLASSES_IN_MATRIX = 120
@@ -49,12 +53,12 @@ def write_report(
     results: RescoredResults, folder: StrPath, image_root: StrPath | None, top: int
 ) -> str:
     """Write `FILES`, but for figures with nothing to show, and return the text of the tables."""
+    _refuse_other_reports(folder)
     truth, numbers, figures = results.truth, {}, {}
     lines = results.summary()
     if truth.has_labels:
         numbers = _accuracy(results)
-        lines += [f'With the targets as scores: {numbers["AP"]["ceiling"]:.2f}.', '']
-        lines += _table(numbers['classes'])
+        lines += [f'With the targets as scores: {numbers["AP"]["ceiling"]:.2f}.']
         objects = results.box_ap.objects
         commonest = np.argsort(-objects, kind='stable')[:_MOST_CLASSES_IN_MATRIX]
         labels = np.sort(commonest[objects[commonest] > 0])
@@ -78,8 +82,8 @@ def write_report(
             title = f'The most changed images, {title}'
             figures[f'{key}.png'] = draw_changes(results, chosen, least_score, title, image_root)
 
-    page = ['# Rescoring report', '']
-    page += [line if line.startswith('|') else f'{_as_text(line)}  ' for line in lines]
+    page = [_TITLE, '', *(f'{escape(line)}  ' for line in lines)]
+    page += _table(numbers.get('classes'), escape)
     page += [f'\n![{Path(name).stem}]({name})' for name in figures]
     texts = {'report.md': '\n'.join(page), 'report.json': json.dumps(numbers, indent=1)}
     # No file takes its place until all are written.
@@ -88,16 +92,24 @@ def write_report(
             stack.enter_context(replacing(Path(folder, name))).write_text(f'{text}\n', 'utf-8')
         for name, figure in figures.items():
             figure.savefig(stack.enter_context(replacing(Path(folder, name))))
-    return '\n'.join(lines)
+    return '\n'.join([*map(printable, lines), *_table(numbers.get('classes'), printable)])
+
+
+def _refuse_other_reports(folder: StrPath) -> None:
+    """These names are common, and the folder may be the user's own."""
+    for name, mark in ('report.md', _TITLE), ('report.json', '"most_changed_few"'):
+        path = Path(folder, name).expanduser()
+        if path.is_file() and os.access(path, os.R_OK) and mark.encode() not in path.read_bytes():
+            raise InputError(f'{path} is not a rescoring report. Give another --work-dir.')
 
 
 def _accuracy(results: RescoredResults) -> dict[str, Any]:
     """AP before, after and at the ceiling: overall, and by class from the largest gain down."""
-    box_ap = results.box_ap
+    box_ap, overlaps = results.box_ap, find_overlaps(results.detections, results.truth)
     columns = {
         'before': box_ap.per_class(results.detections.scores),
         'after': box_ap.per_class(results.scores),
-        'ceiling': box_ap.per_class(match_targets(box_ap.overlaps, len(results.scores))),
+        'ceiling': box_ap.per_class(match_targets(overlaps, len(results.scores))),
     }
     classes: list[dict[str, Any]] = [
         {'id': key, 'name': name, 'objects': int(box_ap.objects[label])}
@@ -111,10 +123,13 @@ def _accuracy(results: RescoredResults) -> dict[str, Any]:
     }
 
 
-def _table(classes: list[dict[str, Any]]) -> list[str]:
-    names = [_as_text(row['name']) for row in classes]
+def _table(classes: list[dict[str, Any]] | None, as_text: Callable[[str], str]) -> list[str]:
+    if not classes:
+        return []
+    names = [as_text(row['name']) for row in classes]
     width = max(map(len, ['Class', *names]))
     lines = [
+        '',
         f'| {"Class":{width}} | Objects | Before |  After | Change | Ceiling |',
         f'|{"-" * (width + 2)}|--------:|-------:|-------:|-------:|--------:|',
     ]
@@ -125,9 +140,3 @@ def _table(classes: list[dict[str, Any]]) -> list[str]:
             f'| {after - before:+6.2f} | {row["ceiling"]:7.2f} |'
         )
     return lines
-
-
-def _as_text(text: str) -> str:
-    """Keep a user's name from acting as Markdown, HTML or a terminal's control code."""
-    text = ''.join(letter if letter.isprintable() else ' ' for letter in text)
-    return re.sub(r'[\\`*_\[\]<>|&~$]', r'\\\g<0>', text)

@@ -6,32 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from mmengine.registry import MODELS
 
+from mmdet_asap.coco.entries import Id
+from mmdet_asap.coco.overlaps import run_starts
 from mmdet_asap.errors import InputError
-from mmdet_asap.files import StrPath, replacing
-from mmdet_asap.rescoring.base import RescoringNetwork
+from mmdet_asap.files import StrPath, replacing, verify_checksums
+from mmdet_asap.rescoring.base import RescoringNetwork, build_network
 from mmdet_asap.rescoring.batches import Batch, gather
-from mmdet_asap.rescoring.coco import Annotations, Detections, Id
+from mmdet_asap.rescoring.coco import Annotations, Detections
 
 FORMAT_VERSION = 1
 _DETECTIONS_PER_BATCH = 4096
-
-
-def build_network(settings: dict[str, Any]) -> RescoringNetwork:
-    arguments = dict(settings)
-    name = arguments.pop('type', None)
-    # Looked up here, because MODELS.build would call whatever a file names.
-    kind = MODELS.module_dict.get(name)
-    if not (isinstance(kind, type) and issubclass(kind, RescoringNetwork)):
-        raise InputError(
-            f'model.type is {name!r}, which is no rescorer. '
-            "Choose 'PairwiseRescorer' or 'ContextualRescorer'."
-        )
-    try:
-        return kind(**arguments)
-    except TypeError as error:
-        raise InputError(f'{error}. Correct the settings under "model".') from None
+_CURE = 'Give the rescorer.pth that `mmdet-asap rescore train` wrote.'
 
 
 @dataclass
@@ -44,12 +30,13 @@ class Rescorer:
     keep_scores: bool  # validation showed no gain
 
     def save(self, path: StrPath) -> None:
+        detected = set(self.detected)
         content = {
             'format_version': FORMAT_VERSION,
             'settings': self.settings,
             'state_dict': {key: value.cpu() for key, value in self.network.state_dict().items()},
             'categories': [
-                {'id': key, 'name': name, 'detected': key in self.detected}
+                {'id': key, 'name': name, 'detected': key in detected}
                 for key, name in self.categories.items()
             ],
             'validation': self.validation,
@@ -60,36 +47,30 @@ class Rescorer:
 
     @classmethod
     def load(cls, path: StrPath) -> 'Rescorer':
-        cure = 'Give the rescorer.pth that `mmdet-asap rescore train` wrote.'
-        try:
-            content = torch.load(os.path.expanduser(path), map_location='cpu', weights_only=True)
-            version = content.get('format_version')
-        except OSError as error:
-            raise InputError(f'Cannot read {path}: {error.strerror}. {cure}') from None
-        except Exception:  # A damaged pickle can raise anything.
-            version = None
-        if version is None:
-            raise InputError(f'{path} is not a rescorer, or is damaged. {cure}')
-        if version != FORMAT_VERSION:
-            raise InputError(
-                f'{path} has format version {version!r}, and this release reads '
-                f'{FORMAT_VERSION}. Upgrade mmdet_asap.'
-            )
+        content = _read(path)
         try:
             # Drawing first weights must not move the seed of a detector that is being trained.
             with torch.random.fork_rng(devices=[]):
                 network = build_network(content['settings'])
             network.load_state_dict(content['state_dict'])
-            return cls(
+            rescorer = cls(
                 network=network.eval(),
                 settings=content['settings'],
-                categories={entry['id']: entry['name'] for entry in content['categories']},
+                categories={entry['id']: str(entry['name']) for entry in content['categories']},
                 detected=[entry['id'] for entry in content['categories'] if entry['detected']],
                 validation=content['validation'],
-                keep_scores=content['keep_scores'],
+                keep_scores=bool(content['keep_scores']),
             )
-        except (KeyError, TypeError, RuntimeError):
-            raise InputError(f'{path} lacks parts of a rescorer. {cure}') from None
+        except InputError as error:
+            raise InputError(f'{path}: {error}') from None
+        except (LookupError, TypeError, ValueError, RuntimeError):
+            raise InputError(f'{path} lacks parts of a rescorer. {_CURE}') from None
+        if len(rescorer.categories) != rescorer.settings.get('num_classes'):
+            raise InputError(f'{path} has other categories than its weights. {_CURE}')
+        # Training that diverged shows no gain, so those weights are never used.
+        if not (rescorer.keep_scores or all(w.isfinite().all() for w in network.parameters())):
+            raise InputError(f'{path} has weights that are not finite. {_CURE}')
+        return rescorer
 
     def score_batch(self, batch: Batch) -> np.ndarray:
         with torch.inference_mode(), torch.autocast('cpu', enabled=False):
@@ -100,9 +81,32 @@ class Rescorer:
         scores = detections.scores.copy()
         if self.keep_scores:
             return scores
-        batch_numbers = detections.starts[:-1] // _DETECTIONS_PER_BATCH
-        bounds = np.flatnonzero(np.diff(batch_numbers)) + 1
-        for images in np.split(np.arange(len(batch_numbers)), bounds):
+        occupied = np.flatnonzero(np.diff(detections.starts))
+        batch_numbers = detections.starts[occupied] // _DETECTIONS_PER_BATCH
+        for images in np.split(occupied, run_starts(batch_numbers))[1:]:
             batch, rows = gather(detections, truth, images)
             scores[rows] = self.score_batch(batch)
         return scores
+
+
+def _read(path: StrPath) -> dict[str, Any]:
+    try:
+        stream = open(os.path.expanduser(path), 'rb')
+    except (OSError, TypeError) as error:
+        cause = getattr(error, 'strerror', 'it is no path')
+        raise InputError(f'Cannot read {path}: {cause}. {_CURE}') from None
+    with stream:
+        try:
+            verify_checksums(stream.name)
+            content = torch.load(stream, map_location='cpu', weights_only=True)
+            version = content['format_version'] if isinstance(content, dict) else None
+        except Exception:  # A damaged pickle can raise anything.
+            version = None
+    if not isinstance(version, int):
+        raise InputError(f'{path} is not a rescorer, or is damaged. {_CURE}')
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f'{path} has format version {version}, and this release reads {FORMAT_VERSION}. '
+            'Upgrade mmdet_asap.'
+        )
+    return content

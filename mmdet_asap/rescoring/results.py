@@ -11,6 +11,7 @@ from mmdet_asap.files import StrPath
 from mmdet_asap.rescoring.coco import (
     Annotations,
     Detections,
+    doubts,
     read_annotations,
     read_detections,
     with_categories,
@@ -46,14 +47,29 @@ class RescoredResults:
                 f'Left {self.unlisted:,} detections unchanged: '
                 f'{self.truth.path} does not list their images.'
             )
+        lines += doubts(self.source, self.detections, self.truth) + self._strangers()
         if not self.truth.has_labels:
-            return [*lines, f'No AP: {self.truth.path} has no labelled objects.']
+            return [*lines, f'No AP: the images of {self.truth.path} have no objects to score.']
         before, after = self.box_ap(self.detections.scores), self.box_ap(self.scores)
         return [*lines, f'Box AP: {before:.2f} before, {after:.2f} after ({after - before:+.2f}).']
 
     def write(self, path: StrPath) -> None:
         """Copy the results file, with the new scores."""
         write_entries(path, self._entries())
+
+    def _strangers(self) -> list[str]:
+        """Where there are no objects, only this can show that the labels are shifted."""
+        ids, known = list(self.truth.categories), set(self.rescorer.detected)
+        found = {ids[label] for label in np.unique(self.detections.labels)}
+        if found <= known or known <= found:
+            return []
+        new, absent = (
+            next(key for key in ids if key in part) for part in (found - known, known - found)
+        )
+        return [
+            f'{self.source} has the category {new!r} and lacks {absent!r}, unlike the results that '
+            'the rescorer was trained on. Check that its labels are not shifted.'
+        ]
 
     def _entries(self) -> Iterator[dict]:
         scores = np.full(len(self.scores) + self.unlisted, np.nan)

@@ -13,6 +13,7 @@ from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 
 from mmdet_asap.errors import InputError
+from mmdet_asap.rescoring.base import check_positive, check_shares
 from mmdet_asap.rescoring.precision import BoxAP
 
 
@@ -54,6 +55,8 @@ class SelectionHook(Hook):
         decay: float = 0.2,
         stop_after: int | None = None,
     ) -> None:
+        check_positive(decay_after=decay_after or 1, stop_after=stop_after or 1)
+        check_shares(decay=decay)
         self.run, self.decay_after, self.decay = run, decay_after, decay
         self.stop_after = stop_after or math.inf
         self.best: dict[str, Any] = {'AP': -1.0, 'epoch': 0, 'state_dict': None}

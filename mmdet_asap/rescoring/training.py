@@ -2,13 +2,13 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from mmengine import Config
+from mmengine import Config, print_log
 from mmengine.dist import is_main_process
 from mmengine.evaluator import Evaluator
 from mmengine.runner import Runner
@@ -16,17 +16,18 @@ from torch.utils.data import Dataset
 
 from mmdet_asap.errors import InputError
 from mmdet_asap.files import StrPath
-from mmdet_asap.rescoring.base import check_positive
+from mmdet_asap.rescoring.base import build_network, check_positive
 from mmdet_asap.rescoring.batches import gather
 from mmdet_asap.rescoring.coco import (
     Annotations,
     Detections,
+    doubts,
     read_annotations,
     read_detections,
     with_categories,
 )
 from mmdet_asap.rescoring.precision import BoxAP
-from mmdet_asap.rescoring.rescorer import Rescorer, build_network
+from mmdet_asap.rescoring.rescorer import Rescorer
 from mmdet_asap.rescoring.selection import RescoredAP, SelectionHook
 from mmdet_asap.rescoring.targets import find_overlaps, in_crowds, match_targets
 
@@ -35,7 +36,11 @@ _LEAST_GAIN = 0.01
 _VAL_BATCH_SIZE = 256
 _RUNNER_KEYS = (
     'train_cfg optim_wrapper param_scheduler default_hooks custom_hooks load_from resume launcher '
-    'env_cfg log_processor log_level visualizer randomness'
+    'env_cfg log_processor log_level visualizer randomness auto_scale_lr default_scope'
+).split()
+# Read here, or by the Runner from the config itself.
+_OTHER_KEYS = (
+    'model batch_size max_images selection work_dir custom_imports model_wrapper_cfg compile'
 ).split()
 
 
@@ -46,6 +51,12 @@ class Split(Dataset):
         self.detections, self.truth = detections, truth
         self.images = np.flatnonzero(np.diff(detections.starts))
         self.metainfo = {'classes': list(truth.categories.values())}
+        self.notes = doubts(source, detections, truth)
+        if not truth.has_labels:
+            raise InputError(
+                f'The images of {truth.path} have no objects, crowds apart. '
+                f'Give a labelled file. {" ".join(truth.notes)}'.rstrip()
+            )
         if not len(self.images):
             raise InputError(
                 f'{source} has no detection on the images of {truth.path}. '
@@ -128,11 +139,15 @@ def train_rescorer(cfg: Config, train: Split, val: Split, unlisted: int = 0) -> 
     log = runner.logger.info
     for name, split in (('Training', train), ('Validation', val)):
         log(f'{name}: {len(split.targets):,} detections on {len(split):,} images.')
+    for note in (*train.notes, *val.notes, *_unread_settings(cfg, len(categories))):
+        runner.logger.warning(note)
     log(f'Skipped {unlisted:,} detections on images that no annotation file lists.')
     log(f'Validation AP with the original scores: {before:.2f}')
     runner.train()
 
     best = selection.best
+    if best['state_dict'] is None:
+        raise InputError('No validation ran, so no weights were chosen. Lower train_cfg.val_begin.')
     network = build_network(settings).eval()
     network.load_state_dict(best['state_dict'])
     counts = np.bincount(train.detections.labels, minlength=len(categories))
@@ -154,14 +169,29 @@ def train_rescorer(cfg: Config, train: Split, val: Split, unlisted: int = 0) -> 
     return rescorer
 
 
+def _unread_settings(cfg: Config, num_classes: int) -> Iterator[str]:
+    """No error, since a config may have variables of its own."""
+    if unread := [key for key in cfg if key not in (*_RUNNER_KEYS, *_OTHER_KEYS)]:
+        yield f'A rescorer has no use for these settings: {", ".join(unread)}.'
+    if cfg.model.get('num_classes', num_classes) != num_classes:
+        yield f'model.num_classes is not used: the annotations have {num_classes} categories.'
+
+
 def _build_runner(
     cfg: Config, settings: dict[str, Any], train: Split, val: Split, box_ap: BoxAP
 ) -> Runner:
-    check_positive(batch_size=cfg.batch_size, max_epochs=cfg.train_cfg.max_epochs)
+    loop: Any = cfg.get('train_cfg') or {}
+    check_positive(
+        batch_size=cfg.batch_size,
+        max_epochs=loop.get('max_epochs'),
+        val_interval=loop.get('val_interval', 1),
+    )
     if cfg.get('max_images') is not None:
         check_positive(max_images=cfg.max_images)
         epochs = math.ceil(cfg.max_images / len(train))
-        cfg.train_cfg.max_epochs = min(cfg.train_cfg.max_epochs, epochs)
+        if epochs < loop.max_epochs:
+            print_log(f'max_images lowers train_cfg.max_epochs from {loop.max_epochs} to {epochs}.')
+            loop.max_epochs = epochs
     # The Runner sets the seed only after the first weights are drawn.
     if (seed := cfg.get('randomness', {}).get('seed')) is not None:
         torch.manual_seed(seed)

@@ -1,58 +1,270 @@
+"""The loops are mmengine's, around a model that answers from a table, so that each run is short."""
+
+import copy
 import json
+import pickle
+import re
 import shutil
 
+import mmcv
+import numpy as np
 import pytest
+import torch
+from mmdet.structures import DetDataSample
+from mmengine import Config
+from mmengine.model import BaseModel
+from mmengine.runner import Runner
+from mmengine.structures import InstanceData
 
 from mmdet_asap.cli.main import main
+from mmdet_asap.engine.annotations import build_dataset, check_annotations
 from mmdet_asap.engine.data_errors import data_errors
-from tests.runs import DEMO, refusal
+from mmdet_asap.errors import InputError
+from tests.coco.exports import DOUBTED, REFUSED, SAME, both, each, first, parent, shifted
+from tests.rescoring.made_up import coco_ap, save, scenes
+from tests.runs import DEMO, metrics, refusal
+
+CLASSES = ('cat', 'dog', 'bird')
+TRUTH, FOUND = scenes(range(1, 25), 4, [dict(id=i + 1, name=n) for i, n in enumerate(CLASSES)])
+
+
+def pack(info):
+    sample = DetDataSample(metainfo=dict(info, ori_shape=(200, 300)))
+    return dict(inputs=0, data_samples=sample)
+
+
+class Table(BaseModel):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.zeros(1)), []
+
+    def forward(self, inputs, data_samples, mode):
+        if mode == 'loss':
+            self.seen += [sample.instances for sample in data_samples]
+            return dict(loss=self.weight.sum())
+        for sample in data_samples:
+            found = [entry for entry in FOUND if entry['image_id'] == int(sample.img_id)]
+            boxes = torch.tensor([e['bbox'] for e in found], dtype=torch.float64).view(-1, 4)
+            boxes[:, 2:] += boxes[:, :2]
+            sample.pred_instances = InstanceData(
+                bboxes=boxes,
+                scores=torch.tensor([entry['score'] for entry in found]),
+                labels=torch.tensor([entry['category_id'] - 1 for entry in found]).long(),
+            )
+        return data_samples
+
+
+@pytest.fixture(scope='module')
+def table_runner(tmp_path_factory):
+    """Building a Runner takes longer than these runs, so they get copies of one."""
+    cfg = Config(dict(model=None))
+    return Runner(Table(), str(tmp_path_factory.mktemp('work')), default_scope='mmdet', cfg=cfg)
+
+
+class Runs:
+    def __init__(self, runner, folder, monkeypatch):
+        self.runner, self.folder, self.warnings = runner, folder, []
+        monkeypatch.setattr(type(runner.logger), 'warning', lambda _, m: self.warnings.append(m))
+
+    def file(self, edit=None, name='val.json'):
+        coco = copy.deepcopy(TRUTH)
+        if edit:
+            edit(coco)
+        return str(save(self.folder / name, coco))
+
+    def dataset(self, path, **settings):
+        defaults = dict(metainfo=dict(classes=CLASSES), data_prefix=dict(img=''), pipeline=[pack])
+        return dict(defaults, type='CocoDataset', ann_file=path, serialize_data=False) | settings
+
+    def _start(self, **parts):
+        runner = copy.copy(self.runner)
+        runner._hooks, runner.model, runner._has_loaded = [], Table(), False
+        for split, (dataset, evaluator, loop) in parts.items():
+            sampler = dict(type='DefaultSampler', shuffle=False)
+            loader = dict(dataset=dataset, batch_size=99, sampler=sampler)
+            vars(runner).update({f'_{split}_dataloader': loader, f'_{split}_loop': loop})
+            vars(runner)[f'_{split}_evaluator'] = evaluator
+        check_annotations(runner)
+        return runner
+
+    def test(self, path, data=(), **metric):
+        dataset = self.dataset(path, test_mode=True) | dict(data)
+        metric = dict(type='CocoMetric', ann_file=path, classwise=True) | metric
+        return self._start(test=(dataset, metric, {})).test()
+
+    def train(self, dataset, val=None):
+        parts = dict(train=(dataset, None, dict(by_epoch=True, max_epochs=1)))
+        if val:
+            parts['val'] = self.dataset(val), dict(type='CocoMetric', ann_file=val), {}
+        runner = self._start(**parts)
+        runner.optim_wrapper = dict(optimizer=dict(type='SGD', lr=0))
+        return runner.train().seen
 
 
 @pytest.fixture
-def edited(few_scenes, scratch, tmp_path):
-    """Turns an edit of the annotation file's text into the command that tests on the result."""
+def runs(table_runner, tmp_path, monkeypatch):
+    monkeypatch.setattr('mmengine.model.BaseModule.init_weights', lambda _: None)
+    return Runs(table_runner, tmp_path, monkeypatch)
 
-    def command(edit):
-        root = shutil.copytree(few_scenes, tmp_path / 'data', symlinks=True)
-        path = root / 'annotations/instances_val2017.json'
-        path.write_text(edit(path.read_text()), encoding='utf-8')
-        return ['test', DEMO, '--data-root', str(root), '--work-dir', 'work']
 
-    return command
+def assert_right(result):
+    expected = list(coco_ap(TRUTH, FOUND).values())
+    assert 100 * result['coco/bbox_mAP'] == pytest.approx(sum(expected) / 3, abs=0.051)
+    by_class = [100 * result[f'coco/{name}_precision'] for name in CLASSES]
+    assert by_class == pytest.approx(expected, abs=0.051)
+
+
+def test_a_clean_file_gets_no_warning(runs):
+    assert_right(runs.test(runs.file()))
+    runs.train(runs.dataset(runs.file()), runs.file())
+    assert not runs.warnings
+
+
+@pytest.mark.parametrize('export', SAME)
+def test_an_export_is_scored_and_trained_on_as_the_clean_file(runs, export):
+    path = runs.file(SAME[export])
+    before = open(path).read()
+    assert_right(runs.test(path))
+    clean = runs.dataset(runs.file(name='clean.json'))
+    assert runs.train(runs.dataset(path)) == runs.train(clean)
+    assert open(path).read() == before
+
+
+def test_a_metric_without_a_file_gets_the_mended_objects(runs):
+    assert_right(runs.test(runs.file(SAME['zero area']), ann_file=None))
+    with pytest.raises(InputError, match='has no objects'):
+        runs.test(runs.file(lambda coco: coco.pop('annotations')), ann_file=None)
+
+
+def test_results_and_classes_keep_their_ids_in_any_order(runs, tmp_path):
+    ids = {1: '30', 2: '007', 3: '12'}
+    edit = both(
+        each('categories', id=lambda entry: ids[entry['id']]),
+        each('annotations', category_id=lambda entry: int(ids[entry['category_id']])),
+    )
+    assert_right(runs.test(runs.file(edit), outfile_prefix=str(tmp_path / 'out')))
+    written = json.loads((tmp_path / 'out.bbox.json').read_text())
+    assert {entry['category_id'] for entry in written} == set(ids.values())
+
+
+def _rotate(coco):
+    coco['categories'].append(coco['categories'].pop(0))
+
+
+def _reverse(coco):
+    coco['categories'].reverse()
 
 
 @pytest.mark.parametrize(
-    ('edit', 'cause'),
+    ('message', 'edit'),
     [
-        (lambda text: text[:100], 'not plain UTF-8 JSON'),
-        (lambda text: text.replace('.png', '.jpg'), 'No such file'),
-        (lambda text: text.replace('"bbox"', '"box"'), "not in COCO format: 'bbox' is missing"),
-        (lambda text: text.replace(': 256', ': "256"'), 'a number is null or in quotes'),
-        (lambda text: text.replace('"iscrowd"', '"crowd"'), "no number under 'iscrowd'"),
-        (lambda text: text.replace('"name": "', '"name": "my '), "none of the config's classes"),
-        (lambda text: text.replace('"image_id": 1,', '"image_id": "1",'), "image_id '1', but"),
-        (lambda text: json.dumps({**json.loads(text), 'images': []}), 'an empty data set'),
+        *DOUBTED.items(),
+        ('are of categories that it does not list', first('annotations', category_id=50)),
+        ("Label 0 is 'cat' in the config, but 'bird' in the annotation file", _reverse),
+        ('mAP is low because the labels are', _rotate),
+        ('mAP is low because the labels are shifted by one', both(parent('pets'), shifted(-1))),
+        ("no object of the class 'bird', and .* of 'pets'", both(parent('pets'), shifted(-1))),
     ],
 )
-def test_a_faulty_file_is_one_line(capsys, edited, edit, cause):
-    assert cause in refusal(capsys, *edited(edit))
+def test_a_doubt_is_named_once(runs, message, edit):
+    runs.test(runs.file(edit))
+    assert sum(bool(re.search(message, line)) for line in runs.warnings) == 1
 
 
-def test_classes_in_another_order_get_a_warning(edited, tmp_path):
-    def reverse(text):
-        coco = json.loads(text)
-        return json.dumps({**coco, 'categories': coco['categories'][::-1]})
+@pytest.mark.parametrize(
+    ('message', 'edit'),
+    [
+        *REFUSED.items(),
+        ('has no objects', lambda coco: coco.pop('annotations')),
+        ('has no objects', each('annotations', iscrowd=1)),
+        ('has no objects.* on images that the file does not', each('annotations', image_id=99)),
+        ('has no "file_name"', first('images', file_name=...)),
+        ("none of the config's classes", each('categories', name=lambda e: e['name'].upper())),
+        ("1 and 2 are both named 'dog'", first('categories', name='dog')),
+        ('predicts a label past', first('categories', name='kitten')),
+    ],
+)
+def test_a_fault_is_named(runs, message, edit):
+    with pytest.raises(InputError, match=message):
+        runs.test(runs.file(edit))
 
-    main(edited(reverse))
-    log = next(tmp_path.glob('work/*/*.log')).read_text()
-    assert "Label 0 is 'ellipse' in the config, but 'cross' in the annotation file" in log
+
+def test_results_alone_need_no_objects(runs, tmp_path):
+    path = runs.file(lambda coco: coco.pop('annotations'))
+    runs.test(path, format_only=True, outfile_prefix=str(tmp_path / 'out'))
+    assert len(json.loads((tmp_path / 'out.bbox.json').read_text())) == len(FOUND)
 
 
-def test_a_missing_class_gets_a_warning_and_its_detections_one_line(capsys, edited, tmp_path):
-    command = edited(lambda text: text.replace('"cross"', '"plus"'))
-    assert 'predicts a label past' in refusal(capsys, *command)
-    log = next(tmp_path.glob('work/*/*.log')).read_text()
-    assert "Label 4 is 'cross' in the config, but absent in the annotation file" in log
+def test_the_data_set_and_the_metric_must_list_the_same_images(runs):
+    for edit, cause in (
+        (lambda coco: coco['images'].pop(), 'lacks that id'),
+        (first('images', file_name='other.png'), 'gives that id to other.png'),
+    ):
+        with pytest.raises(InputError, match=cause):
+            runs.test(runs.file(), ann_file=runs.file(edit, 'other.json'))
+    runs.test(runs.file(), data=dict(indices=20))
+    assert 'has 20 of the 24 images' in runs.warnings[-1]
+
+
+def test_training_files_must_number_the_classes_alike(runs):
+    clean, other = runs.file(), runs.file(_reverse, 'other.json')
+    with pytest.raises(InputError, match="Label 0 is 'bird' in .*other.json, but 'cat' in"):
+        runs.train(runs.dataset(other), clean)
+    with pytest.raises(InputError, match="Label 0 is 'cat' in .*, but 'bird' in .*other.json"):
+        runs.train(dict(type='ConcatDataset', datasets=[runs.dataset(clean), runs.dataset(other)]))
+    runs.warnings.clear()
+    runs.train(dict(type='RepeatDataset', times=1, dataset=runs.dataset(other)))
+    assert "Label 0 is 'cat' in the config" in runs.warnings[0]
+
+
+def test_an_empty_training_set_is_named(runs):
+    path = runs.file(each('annotations', image_id=99))
+    with pytest.raises(InputError, match='empty data set.* on images that the file does not list'):
+        runs.train(runs.dataset(path, filter_cfg=dict(filter_empty_gt=True)))
+
+
+def test_masks_are_checked_where_they_are_needed(runs):
+    for mask in [], [[1, 2, 3, 4]], dict(size=[9, 9], counts='a'):
+        with pytest.raises(InputError, match='no usable "segmentation"'):
+            runs.test(runs.file(each('annotations', segmentation=mask)), metric='segm')
+    steps = [dict(type='LoadAnnotations', with_mask=True)]
+    with pytest.raises(InputError, match='has no "segmentation"'):
+        build_dataset(runs.dataset(runs.file(), pipeline=steps))
+
+
+@pytest.mark.parametrize(('shape', 'warnings'), [((200, 300), 0), ((300, 200), 1), ((100, 150), 1)])
+def test_a_picture_is_found_by_a_windows_path_and_its_size_is_checked(
+    runs, tmp_path, shape, warnings
+):
+    mmcv.imwrite(np.zeros(shape, np.uint8), str(tmp_path / 'images/a.png'))
+    path = runs.file(first('images', file_name='images\\a.png'))
+    settings = dict(data_prefix=dict(img=str(tmp_path)), pipeline=[dict(type='LoadImageFromFile')])
+    dataset = build_dataset(runs.dataset(path, **settings))
+    assert dataset[0]['ori_shape'] == dataset[0]['img_shape'] == shape
+    assert ['pixels, but 300 x 200 in' in line for line in runs.warnings] == [True] * warnings
+
+
+def test_a_data_set_still_pickles_for_its_workers(runs):
+    dataset = build_dataset(runs.dataset(runs.file(SAME['one id for all']), pipeline=[]))
+    assert pickle.loads(pickle.dumps(dataset))[3] == dataset[3]
+
+
+def test_the_command_reads_an_export_with_a_byte_order_mark(capsys, few_scenes, scratch, tmp_path):
+    root = shutil.copytree(few_scenes, tmp_path / 'data', symlinks=True)
+    path = root / 'annotations/instances_val2017.json'
+    coco = json.loads(path.read_text())
+    command = ['test', DEMO, '--data-root', str(root), '--work-dir']
+    main([*command, 'clean'])
+    both(SAME['ids from 0'], each('annotations', iscrowd=...), parent('cross'))(coco)
+    path.write_text(json.dumps(coco), encoding='utf-8-sig')
+    main([*command, 'export'])
+    assert metrics('export')['coco/bbox_mAP'] == metrics('clean')['coco/bbox_mAP']
+    for text, cause in (
+        ('{"images": [', 'not valid JSON'),
+        (json.dumps(coco).replace('.png', '.jpg'), 'No such file'),
+    ):
+        path.write_text(text)
+        assert cause in refusal(capsys, *command, 'faulty')
 
 
 def test_a_fault_in_other_code_keeps_its_traceback():

@@ -1,11 +1,75 @@
 import math
+import re
 
 import numpy as np
 import pytest
 from pycocotools import mask as mask_api
 
 from mmdet_asap.errors import InputError
-from tests.rescoring.made_up import read_back, scenes
+from mmdet_asap.rescoring.coco import doubts
+from mmdet_asap.rescoring.precision import BoxAP
+from tests.coco.exports import DOUBTED, REFUSED, SAME, parent
+from tests.rescoring.made_up import mean_ap, read_back, scenes
+
+
+def from_one():
+    return scenes(range(1, 25), 4, [dict(id=i + 1, name=name) for i, name in enumerate('abc')])
+
+
+@pytest.mark.parametrize('export', SAME)
+def test_an_export_has_the_clean_files_ap(tmp_path, export):
+    truth, detections = from_one()
+    expected = mean_ap(truth, detections)
+    SAME[export](truth)
+    found, annotations = read_back(tmp_path, truth, detections)
+    assert BoxAP(found, annotations)(found.scores) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize('message', DOUBTED)
+def test_a_doubtful_export_gets_a_line(tmp_path, message):
+    truth, detections = from_one()
+    assert not doubts('found.json', *read_back(tmp_path, truth, detections))
+    DOUBTED[message](truth)
+    assert re.search(message, doubts('found.json', *read_back(tmp_path, truth, detections))[0])
+
+
+@pytest.mark.parametrize('message', REFUSED)
+def test_a_faulty_export_is_refused(tmp_path, message):
+    truth, detections = from_one()
+    REFUSED[message](truth)
+    with pytest.raises(InputError, match=message):
+        read_back(tmp_path, truth, detections)
+
+
+@pytest.mark.parametrize(
+    ('relabel', 'message'),
+    [
+        (lambda key: key - 1, 'shifted by one.* lie on objects of'),
+        (lambda key: key + 1, 'unknown category 4.* shifted by one'),
+        (lambda key: key % 3 + 1, 'shifted by one|numbered in another way'),
+    ],
+)
+def test_detections_under_other_labels_are_refused(tmp_path, relabel, message):
+    truth, detections = from_one()
+    parent('things')(truth)
+    for entry in detections:
+        entry['category_id'] = relabel(entry['category_id'])
+    with pytest.raises(InputError, match=message):
+        read_back(tmp_path, truth, detections)
+
+
+@pytest.mark.parametrize(
+    ('change', 'message'),
+    [
+        (lambda e: dict(e, bbox=[3 * side for side in e['bbox']]), 'far outside their image'),
+        (lambda e: dict(e, bbox=[side / 300 for side in e['bbox']]), 'at most a pixel wide'),
+        (lambda e: dict(e, image_id=e['image_id'] + 100 * (e['image_id'] > 9)), 'no detection on'),
+    ],
+)
+def test_doubtful_results_get_a_line(tmp_path, change, message):
+    truth, detections = from_one()
+    (line,) = doubts('found.json', *read_back(tmp_path, truth, list(map(change, detections))))
+    assert message in line
 
 
 @pytest.mark.parametrize('spell', [str, float, '{:06}'.format])

@@ -86,6 +86,7 @@ def test_copies_rescore_too_and_checkpoints_stay(trained, tmp_path):
     assert enlarged[0].pred_instances.scores.numpy() == pytest.approx(expected)
 
 
+@pytest.mark.filterwarnings('error:Views')
 def test_under_tta_it_runs_once_after_the_merge(trained, tmp_path):
     def tta(detector):
         settings = ConfigDict(nms=dict(type='nms', iou_threshold=0.5), max_per_img=100)
@@ -101,8 +102,45 @@ def test_under_tta_it_runs_once_after_the_merge(trained, tmp_path):
         found = predict(model, *views())
         assert torch.equal(found.bboxes, merged.bboxes)
         assert found.scores.numpy() == pytest.approx(through_a_file(trained, merged, tmp_path))
+    assert len(predict(inside, view([], [], []), view([], [], []))) == 0
     alone = predict(attach_rescorer(Echo(), trained), view())
     assert torch.equal(predict(inside.module, view()).scores, alone.scores)
+
+
+class FirstView(DetTTAModel):
+    """A merge that makes a sample of its own."""
+
+    def merge_preds(self, images):
+        return [DetDataSample(pred_instances=views[0].pred_instances) for views in images]
+
+
+def test_a_merge_that_cannot_be_followed_gets_a_warning(trained):
+    def without_flip():
+        (sample,) = view()
+        sample.pop('flip')
+        return [sample]
+
+    model = FirstView(module=attach_rescorer(Echo(), trained))
+    for views, message in (
+        ([view(), view()], 'were not rescored'),
+        ([without_flip(), without_flip()], 'one by one'),
+        ([view()], 'one by one'),
+    ):
+        with pytest.warns(UserWarning, match=f'{message}.* call attach_rescorer on that model'):
+            predict(model, *views)
+
+
+@pytest.mark.filterwarnings('error')
+def test_results_are_lists_as_ever(trained):
+    (sample,) = view()
+    sample.pop('flip')
+    results = attach_rescorer(Echo(), trained).predict(None, [sample])
+    assert [*results] == results == [sample]
+    assert type(pickle.loads(pickle.dumps(results))) is list
+
+
+def test_no_hook_is_set_for_the_whole_process():
+    assert not torch.nn.modules.module._global_module_registration_hooks
 
 
 def test_a_two_scale_detector_is_rescored_after_its_merge(trained, tmp_path):

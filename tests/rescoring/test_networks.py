@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from mmengine.registry import MODELS
 
 import mmdet_asap
 from mmdet_asap.engine.configs import load_config
-from mmdet_asap.rescoring import features
+from mmdet_asap.rescoring import PairwiseRescorer, contextual, features
+from mmdet_asap.rescoring.base import build_network
 from mmdet_asap.rescoring.batches import make_batch
-from mmdet_asap.rescoring.rescorer import build_network
 
 # Millions of parameters with 80 classes, as the paper's Table 7 prints them.
 TABLE_7 = {
@@ -70,6 +71,30 @@ def test_shuffled_scores_return_to_their_detections():
     model = network('attention', num_classes=3, shuffle=1.0)
     batch = batch_of(image(7, 0), image(4, 1))
     torch.testing.assert_close(model.train()(batch), model.eval()(batch))
+
+
+def test_attention_in_parts_keeps_no_pairs_and_has_the_same_gradients(monkeypatch):
+    def step():
+        model, kept = network('attention', num_classes=3, hidden_size=4, shuffle=0), []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: kept.append(t.shape) or t, lambda t: t
+        ):
+            model(batch_of(image(50, 0))).sum().backward()
+        return model.query.weight.grad, any(
+            shape[-1:] == (50,) and len(shape) == 3 and shape[1] > 4 for shape in kept
+        )
+
+    whole, kept_pairs = step()
+    monkeypatch.setattr(contextual, '_QUERIES_AT_ONCE', 10)
+    in_parts, still_kept = step()
+    assert kept_pairs and not still_kept
+    torch.testing.assert_close(in_parts, whole)
+
+
+def test_the_registry_holds_our_networks_and_a_users(monkeypatch):
+    assert type(MODELS.build(dict(type='PairwiseRescorer', num_classes=2))) is PairwiseRescorer
+    monkeypatch.setitem(MODELS.module_dict, 'Mine', type('Mine', (PairwiseRescorer,), {}))
+    assert type(build_network(dict(type='Mine', num_classes=2))).__name__ == 'Mine'
 
 
 def test_extreme_input_gets_finite_scores():

@@ -58,16 +58,29 @@ def test_the_report_agrees_with_apply_and_pycocotools(trained, tmp_path):
     assert (pixels == (1, 254, 3)).all(2).mean() > 0.2
 
 
-def test_names_stay_text(trained, tmp_path):
+def test_names_stay_text(trained, tmp_path, capsys):
     name = r'<b>$\oops$|[x](y)'
     rescorer = Rescorer.load(trained)
-    rescorer.categories[7] = name
+    rescorer.categories.update({7: name, 2: 'traffic_light', 90: '[red]'})
     rescorer.save(tmp_path / 'renamed.pth')
     truth, detections = scenes([f'$\\{key}$' for key in range(9)])
-    truth['categories'][0]['name'] = name
+    for category in truth['categories']:
+        category['name'] = rescorer.categories[category['id']]
     files = inputs(tmp_path / 'renamed.pth', tmp_path, truth, detections)
     run_main(['rescore', 'report', *files, '--work-dir', tmp_path, '--top=1'])
     assert r'| \<b\>\$\\oops\$\|\[x\](y) |' in (tmp_path / 'report.md').read_text()
+    printed = capsys.readouterr().out
+    assert all(f'| {typed} ' in printed for typed in rescorer.categories.values())
+
+
+def test_only_an_earlier_report_is_replaced(trained, tmp_path, capsys):
+    files = inputs(trained, tmp_path, {'images': scenes([1])[0]['images']}, [])
+    command = ['rescore', 'report', *files, '--work-dir', tmp_path]
+    run_main(command)
+    run_main(command)
+    (tmp_path / 'report.md').write_text('mine')
+    assert 'not a rescoring report' in refusal(capsys, *command)
+    assert (tmp_path / 'report.md').read_text() == 'mine'
 
 
 def test_a_missing_picture_leaves_no_half_report(trained, tmp_path, capsys):

@@ -1,11 +1,19 @@
 import gzip
 import json
+import math
+import subprocess
+import sys
+import tracemalloc
 
+import numpy as np
 import pytest
 import torch
 
-from tests.rescoring.made_up import mean_ap, run_main, save, scenes
-from tests.runs import refusal
+from mmdet_asap.rescoring.precision import BoxAP
+from mmdet_asap.rescoring.rescorer import Rescorer
+from mmdet_asap.rescoring.targets import find_overlaps, match_targets
+from tests.rescoring.made_up import mean_ap, read_back, run_main, save, scenes
+from tests.runs import ROOT, refusal
 
 
 def command(rescorer, folder, truth, detections, out='out.json'):
@@ -59,6 +67,55 @@ def test_thousands_of_detections_in_one_image(trained, tmp_path):
     assert all(0 <= entry['score'] <= 1 for entry in out)
 
 
+@pytest.mark.parametrize('spread', [3, 3000], ids=['in a pile', 'scattered'])
+def test_memory_does_not_grow_with_the_pairs_of_one_image(tmp_path, spread):
+    truth, _ = scenes([1])
+    corners = np.random.default_rng(0).uniform(0, spread, (2000, 2)).tolist()
+    truth['annotations'] = [dict(image_id=1, category_id=7, bbox=[*c, 40, 40]) for c in corners]
+    detections = [dict(entry, score=0.5) for entry in truth['annotations']]
+    tracemalloc.start()
+    try:
+        found, objects = read_back(tmp_path, truth, detections)
+        targets = match_targets(find_overlaps(found, objects), 2000)
+        precision = BoxAP(found, objects)(targets)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert targets == pytest.approx(1) and precision == pytest.approx(600 / 101)
+    assert peak < 2000 * 2000 * 7  # less than one IoU for each pair
+
+
+def test_objects_on_unlisted_images_are_counted(trained, tmp_path, capsys):
+    truth, detections = scenes(range(9))
+    for entry in truth['annotations']:
+        entry['image_id'] += 100
+    applied(trained, tmp_path, truth, detections)
+    count = len(truth['annotations'])
+    assert f'{count} of {count} objects are on images that the' in capsys.readouterr().out
+
+
+def test_without_objects_a_shift_shows_against_training(trained, tmp_path, capsys):
+    rescorer = Rescorer.load(trained)
+    rescorer.detected = [2, 90]
+    rescorer.save(tmp_path / 'two.pth')
+    truth, detections = scenes(range(9), categories=[dict(id=7), dict(id=2)])
+    applied(tmp_path / 'two.pth', tmp_path, {'images': truth['images']}, detections)
+    assert 'has the category 7 and lacks 90' in capsys.readouterr().out
+
+
+def test_applying_needs_torch_and_numpy_alone(trained, tmp_path):
+    truth, detections = scenes(range(9))
+    absent = 'mmengine mmcv mmdet pycocotools scipy matplotlib PIL cv2'.split()
+    script = (
+        f'import sys; sys.modules.update(dict.fromkeys({absent}));'
+        'from mmdet_asap.cli.main import main; main()'
+    )
+    arguments = map(str, command(trained, tmp_path, truth, detections))
+    subprocess.run([sys.executable, '-c', script, *arguments], check=True, cwd=ROOT)
+    alone = json.loads((tmp_path / 'out.json').read_text())
+    assert alone == applied(trained, tmp_path, truth, detections) != detections
+
+
 def test_a_rescorer_for_other_classes_is_refused(trained, tmp_path, capsys):
     truth, detections = scenes(range(9))
     truth['categories'][1]['name'] = 'wolf'
@@ -67,11 +124,16 @@ def test_a_rescorer_for_other_classes_is_refused(trained, tmp_path, capsys):
     assert not (tmp_path / 'out.json').exists()
 
 
-def test_an_input_is_never_overwritten(trained, tmp_path, capsys):
-    truth, detections = scenes(range(9))
-    (tmp_path / 'out.json').symlink_to('results.json')
-    assert 'also an input' in refusal(capsys, *command(trained, tmp_path, truth, detections))
-    assert json.loads((tmp_path / 'results.json').read_text()) == detections
+@pytest.mark.parametrize(
+    'out', ['results.json/', 'truth.json/.', 'absent/../results.json', 'soft.json', 'hard.json']
+)
+def test_an_input_is_never_overwritten(trained, tmp_path, capsys, out):
+    argv = command(trained, tmp_path, *scenes(range(9)))
+    (tmp_path / 'soft.json').symlink_to('results.json')
+    (tmp_path / 'hard.json').hardlink_to(tmp_path / 'results.json')
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert 'also an input' in refusal(capsys, *argv, '--out', f'{tmp_path}/{out}')
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 @pytest.mark.parametrize(
@@ -81,7 +143,10 @@ def test_an_input_is_never_overwritten(trained, tmp_path, capsys):
         (lambda saved: saved.pop('format_version'), 'not a rescorer'),
         (lambda saved: saved.update(code=json.loads), 'not a rescorer'),
         (lambda saved: saved['state_dict'].popitem(), 'lacks parts'),
-        (lambda saved: saved['settings'].update(type='Linear'), 'no rescorer'),
+        (lambda saved: saved['settings'].update(type='Linear'), 'bad.pth: model.type'),
+        (lambda saved: saved.update(settings='text'), 'lacks parts'),
+        (lambda saved: saved['categories'].pop(), 'other categories than its weights'),
+        (lambda saved: saved['state_dict']['own_class'].fill_(math.nan), 'not finite'),
     ],
 )
 def test_a_bad_rescorer_file_is_refused(trained, tmp_path, capsys, change, message):
@@ -89,3 +154,12 @@ def test_a_bad_rescorer_file_is_refused(trained, tmp_path, capsys, change, messa
     change(saved)
     torch.save(saved, tmp_path / 'bad.pth')
     assert message in refusal(capsys, *command(tmp_path / 'bad.pth', tmp_path, *scenes(range(9))))
+
+
+def test_a_cut_or_changed_rescorer_file_is_refused(trained, tmp_path, capsys):
+    whole = trained.read_bytes()
+    weights = torch.load(trained, weights_only=True)['state_dict']['own_class'].numpy().tobytes()
+    argv = command(tmp_path / 'bad.pth', tmp_path, *scenes(range(9)))
+    for damaged in b'', whole[: len(whole) // 2], whole.replace(weights, bytes(len(weights))):
+        (tmp_path / 'bad.pth').write_bytes(damaged)
+        assert 'is damaged' in refusal(capsys, *argv)

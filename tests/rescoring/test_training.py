@@ -32,6 +32,7 @@ def test_the_default_gains_and_is_saved_as_plain_data(trained):
     ]
     assert saved['validation']['after'] > saved['validation']['before'] + 10
     assert saved['validation']['after'] == max(logged(trained.parent, 'val/AP'))
+    assert 'WARNING - A rescorer' not in log(trained.parent)
     assert f'Skipped {len(scenes([201, 202], 3)[1])} detections' in log(trained.parent)
 
 
@@ -83,8 +84,9 @@ def test_a_large_set_gets_fewer_epochs(data, tmp_path):
     assert (tmp_path / 'last_checkpoint').read_text().endswith('epoch_3.pth')
 
 
-def test_the_seed_may_be_left_to_chance(data, tmp_path):
-    run_main(train_command(data, tmp_path, *options('randomness.seed=None', epochs=1)))
+def test_the_seed_may_be_left_to_chance_and_a_stray_setting_is_named(data, tmp_path):
+    run_main(train_command(data, tmp_path, *options('randomness.seed=None', 'lr=1', epochs=1)))
+    assert 'no use for these settings: lr.' in log(tmp_path)
     assert Rescorer.load(tmp_path / 'rescorer.pth').validation['epoch'] == 1
 
 
@@ -104,6 +106,9 @@ def test_torchrun_trains_on_two_ranks(data, tmp_path):
         (['--cfg-options', 'model.depth=3'], "'depth'"),
         (['--cfg-options', 'selection.patience=3'], "'patience'"),
         (['--cfg-options', 'batch_size=0'], 'batch_size is 0'),
+        (['--cfg-options', 'selection.stop_after=-1'], 'stop_after is -1'),
+        (['--cfg-options', 'model.dropout=much'], "dropout is 'much'"),
+        (['--cfg-options', 'train_cfg.val_interval=0'], 'val_interval is 0'),
         (['--config', 'retinanet.py'], "not a rescorer's config"),
     ],
 )

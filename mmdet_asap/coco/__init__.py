@@ -1,0 +1,1 @@
+"""COCO files as labelling tools write them, read alike for detectors and for rescoring."""
