@@ -1,5 +1,6 @@
 """The shipped configs, against the stock ones."""
 
+import re
 from pathlib import Path
 
 import mmdet
@@ -12,6 +13,7 @@ from mmengine import Config
 from mmengine.registry import init_default_scope
 
 import mmdet_asap
+from mmdet_asap.hosts.swap import stock_class
 from tests.runs import ROOT
 
 FAST = sorted(p.name for p in ROOT.glob('configs/*.py') if p.name.startswith(('asap_', 'fast_')))
@@ -45,7 +47,9 @@ def zoo():
 @pytest.mark.parametrize('name', FAST)
 def test_a_fast_config_takes_its_stock_twins_weights(name, zoo):
     fast = Config.fromfile(mmdet_asap.config(name))
-    twin = Config.fromfile(mmdet_asap.config(name.replace('asap_', 'greedy_').replace('fast_', '')))
+    twin = Config.fromfile(
+        mmdet_asap.config(re.sub('fast_|_fp32|_bf16', '', name).replace('asap_', 'greedy_'))
+    )
     assert 'mmdet_asap' not in str(twin.model)
     assert fast.load_from is None
     if 'voc' not in name and 'anchors' not in name:  # mmdet's index of the zoo lists neither.
@@ -56,5 +60,5 @@ def test_a_fast_config_takes_its_stock_twins_weights(name, zoo):
     assert post_processors(model) == {'mmdet_asap'} and post_processors(stock) == {'mmdet'}
     if name.startswith('asap_'):
         head = model.bbox_head if 'rpn' in name else model.rpn_head
-        assert type(head) is mmdet_asap.ASAPRPNHead
+        assert stock_class(head) is mmdet_asap.ASAPRPNHead
         assert head.test_cfg.nms.type == 'ASAPNMS'

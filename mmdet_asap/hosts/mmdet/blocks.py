@@ -10,11 +10,12 @@ from mmdet.models.backbones.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
 from mmdet_asap.hosts.network.fusion import Fused, FusedResidual, Unit, is_watched
+from mmdet_asap.hosts.network.pages import large_empty
 from mmdet_asap.hosts.network.parts import is_fusing
 
 
 class FusedConvModule(Fused, ConvModule):
-    def forward(self, x: Tensor, activate: bool = True, norm: bool = True) -> Tensor:
+    def forward(self: Any, x: Tensor, activate: bool = True, norm: bool = True) -> Tensor:
         if not (is_fusing() and activate and norm and (units := self.units())):
             return super().forward(x, activate, norm)
         return units[0](self.padding_layer(x) if self.with_explicit_padding else x)
@@ -40,7 +41,7 @@ class FusedBottleneck(FusedResidual, Bottleneck):
 
 
 class FusedResNet(Fused, ResNet):
-    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+    def forward(self: Any, x: Tensor) -> tuple[Tensor, ...]:
         if not is_fusing():
             return super().forward(x)
         x = self.maxpool(self.stem(x) if self.deep_stem else self.units()[0](x))
@@ -56,20 +57,21 @@ class FusedResNet(Fused, ResNet):
 
 
 class FusedFPN(FPN):
-    """Adds each level to the finer one in place, where stock makes two more maps of that size."""
+    """Adds each lateral onto the upsampled level above it, and so makes one map, not three."""
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         if not (
             is_fusing()
             and self.upsample_cfg == {'mode': 'nearest'}
             and len(inputs) == len(self.in_channels)
-            and not any(map(is_watched, self.lateral_convs.modules()))
+            and all(map(_is_linear, self.lateral_convs))
         ):
             return super().forward(inputs)
         used = inputs[self.start_level : self.backbone_end_level]
-        laterals = [conv(x) for conv, x in zip(self.lateral_convs, used, strict=True)]
-        for level in range(len(laterals) - 1, 0, -1):
-            _add_upsampled(laterals[level - 1], laterals[level])
+        laterals: list[Tensor] = []
+        for conv, x in zip(reversed(self.lateral_convs), reversed(used), strict=True):
+            above = _upsampled(laterals[0], x.shape[2:]) if laterals else None
+            laterals.insert(0, conv.units()[0](x, above, spare=True))
         maps = [self.fpn_convs[level](x) for level, x in enumerate(laterals)]
         sources = {'on_input': used[-1], 'on_lateral': laterals[-1], 'on_output': maps[-1]}
         for level in range(len(laterals), self.num_outs):
@@ -101,9 +103,20 @@ BLOCKS: dict[type, type] = {
 }
 
 
-def _add_upsampled(fine: Tensor, coarse: Tensor) -> None:
-    height, width = coarse.shape[2:]
-    if fine.shape[2:] == (2 * height, 2 * width):
-        fine.unflatten(3, (width, 2)).unflatten(2, (height, 2)).add_(coarse[:, :, :, None, :, None])
-    else:
-        fine.add_(F.interpolate(coarse, size=fine.shape[2:]))
+def _is_linear(lateral: Any) -> bool:
+    return (
+        isinstance(lateral, FusedConvModule)
+        and bool(lateral.units())
+        and not (lateral.with_activation or any(map(is_watched, lateral.modules())))
+    )
+
+
+def _upsampled(coarse: Tensor, size: Sequence[int]) -> Tensor:
+    batch, channels, height, width = coarse.shape
+    fine = None
+    if coarse.is_cpu and size == (2 * height, 2 * width):
+        fine = large_empty((batch, height, 2, width, 2, channels), coarse.dtype)
+    if fine is None:
+        return F.interpolate(coarse, size=size)
+    fine.copy_(coarse.permute(0, 2, 3, 1)[:, :, None, :, None])
+    return fine.view(batch, *size, channels).permute(0, 3, 1, 2)

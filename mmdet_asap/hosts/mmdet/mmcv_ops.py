@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from mmcv.ops import DeformConv2d, ModulatedDeformConv2d, MultiScaleDeformableAttention
 from mmdet.models import BaseRoIExtractor, FocalLoss, TOODHead
 from torch import Tensor, nn
 
@@ -24,6 +25,9 @@ from mmdet_asap.hosts.swap import stock_class, swap
 # These files of mmcv.ops hold ordinary torch layers.
 _TORCH_ONLY = ('mmcv.ops.merge_cells', 'mmcv.ops.deprecated_wrappers', 'mmcv.ops.cc_attention')
 
+# These handle fp16 autocast themselves, and training on GPUs relies on it for speed.
+_TAKE_FP16 = DeformConv2d, ModulatedDeformConv2d, MultiScaleDeformableAttention
+
 
 class Guarded(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -31,7 +35,12 @@ class Guarded(nn.Module):
             if weight.dim() == 4 and weight.stride(3) != 1:  # the model was made channels-last
                 with torch.inference_mode(False):
                     weight.data = weight.data.clone(memory_format=torch.contiguous_format)
-        return _call(super().forward, args, kwargs, weight_of(self))
+        own = weight_of(self)
+        if isinstance(self, _TAKE_FP16) and own is not None:
+            if autocast_type(own.device) == torch.float16:
+                args, kwargs = map_floats(Tensor.contiguous, (args, kwargs))
+                return _with_contiguous_gradient(super().forward(*args, **kwargs))
+        return _call(super().forward, args, kwargs, own)
 
 
 class GuardedTOODHead(TOODHead):
@@ -70,12 +79,16 @@ def _call(op: Callable, args: Any, kwargs: Any, weight: Tensor | None = None) ->
         lambda x: convert(x, torch.promote_types(x.dtype, least)), (args, kwargs)
     )
     with without_autocast(first.device):
-        outputs = op(*args, **kwargs)
-    if isinstance(outputs, Tensor) and outputs.requires_grad:
-        outputs.register_hook(_contiguous)
+        outputs = _with_contiguous_gradient(op(*args, **kwargs))
     if autocast_type(first.device):  # the layers that follow take either type
         return outputs
     return map_floats(lambda y: y.to(first.dtype), outputs)
+
+
+def _with_contiguous_gradient(outputs: Any) -> Any:
+    if isinstance(outputs, Tensor) and outputs.requires_grad:
+        outputs.register_hook(_contiguous)
+    return outputs
 
 
 def _contiguous(gradient: Tensor | None) -> Tensor | None:

@@ -13,8 +13,10 @@ from mmdet.models import (
     BBoxHead,
     CascadeRoIHead,
     ConvFCBBoxHead,
+    DetDataPreprocessor,
     FCNMaskHead,
     RetinaHead,
+    SemiBaseDetector,
     SingleStageDetector,
     StandardRoIHead,
     TwoStageDetector,
@@ -22,9 +24,11 @@ from mmdet.models import (
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmdet.models.dense_heads.base_mask_head import BaseMaskHead
 from mmdet.models.roi_heads.shared_heads import ResLayer
+from mmengine.model import BaseTTAModel, is_model_wrapper
 from torch import nn
 
 from mmdet_asap.hosts.mmdet.blocks import BLOCKS
+from mmdet_asap.hosts.mmdet.images import InPlacePreprocessor
 from mmdet_asap.hosts.mmdet.mmcv_ops import Guarded, guard_mmcv_ops
 from mmdet_asap.hosts.network import check_network
 from mmdet_asap.hosts.network.fusion import folding_line, fuse_blocks, runs_as
@@ -36,6 +40,7 @@ from mmdet_asap.hosts.network.parts import (
     prepare_part,
     stock_layers,
 )
+from mmdet_asap.hosts.network.tensors import weight_of
 from mmdet_asap.hosts.swap import stock_class, swap
 
 # Their `forward` takes any layout and type, and computes no coordinates.
@@ -63,30 +68,38 @@ def prepare_network(model: nn.Module, precision: str) -> list[tuple[str, bool]]:
         fuse_blocks(part, BLOCKS)
         _mark_layers(part, plan)
         prepare_part(part, plan)
+    for module in model.modules():
+        if isinstance(module, SemiBaseDetector):
+            swap(module, StockTeacher)
+        elif stock_class(module) is DetDataPreprocessor:
+            swap(module, InPlacePreprocessor)
     return [folding_line(model), *precision_lines(model, precision)]
 
 
-def _parts(module: Any, precision: str) -> Iterator[tuple[nn.Module, Plan]]:
+def _parts(module: Any, precision: str, alone: bool = True) -> Iterator[tuple[nn.Module, Plan]]:
+    """A detector is not `alone` inside a model, such as a tracker, that may read its maps."""
     if isinstance(module, BaseDetector) and hasattr(module, 'backbone'):
-        yield from _detector_parts(module, precision)
+        yield from _detector_parts(module, precision, alone)
     elif isinstance(module, (BaseRoIHead, *_HEADS)):
         yield from ((head, _head_plan(head, precision)) for head in _heads(module))
     else:
+        alone = alone and (is_model_wrapper(module) or isinstance(module, BaseTTAModel))
         for child in module.children():
-            yield from _parts(child, precision)
-    if isinstance(module, BaseDetector) and any('teacher' in name for name in module._modules):
-        swap(module, StockTeacher)
+            yield from _parts(child, precision, alone)
 
 
-def _detector_parts(detector: Any, precision: str) -> Iterator[tuple[nn.Module, Plan]]:
+def _detector_parts(detector: Any, precision: str, alone: bool) -> Iterator[tuple[nn.Module, Plan]]:
     children = {n: m for n, m in detector.named_children() if 'teacher' not in n}
     trunk = [children.pop(name) for name in ('backbone', 'neck') if name in children]
     heads = [head for child in children.values() for head in _heads(child)]
     # Only code that is known to take them gets channels-last or bf16 maps.
-    is_stock = _has_methods(detector, (TwoStageDetector, SingleStageDetector, RPN))
+    is_stock = _has_methods(detector, (TwoStageDetector, SingleStageDetector, RPN)) and all(
+        weight_of(part) is not None for part in trunk
+    )
     roi_head = children.get('roi_head')
     takes_raw = (
-        is_stock
+        alone
+        and is_stock
         and all(map(_is_plain, heads))
         and (roi_head is None or _has_methods(roi_head, (StandardRoIHead, CascadeRoIHead)))
     )
@@ -103,10 +116,9 @@ def _heads(module: nn.Module) -> Iterator[nn.Module]:
     if isinstance(module, BaseRoIHead | nn.ModuleList | nn.ModuleDict):
         for child in module.children():
             yield from _heads(child)
-    elif not (isinstance(module, BaseRoIExtractor) or _is_torch(module)) and list(
-        module.parameters()
-    ):
-        yield module
+    elif not (isinstance(module, BaseRoIExtractor) or _is_torch(module)):
+        if weight_of(module) is not None:
+            yield module
 
 
 def _head_plan(head: nn.Module, precision: str) -> Plan:

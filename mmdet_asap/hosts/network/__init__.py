@@ -1,7 +1,7 @@
 """Sets a network up for inference: batch norm folded, channels-last, and optionally bf16.
 
 `parts` decides when and in which type a piece of a network runs, and `fusion` runs its layers.
-A host names its parts and its blocks. No weight is changed or kept twice.
+A host names its parts and its blocks. The model's own weights are never changed.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from mmdet_asap.errors import InputError
+from mmdet_asap.hosts.network import onednn
 
 _BF16_FLAGS = {'avx512_bf16', 'amx_bf16', 'bf16'}  # the last is Arm's
 
@@ -26,15 +27,7 @@ def has_bf16(device: torch.device | str) -> bool:
     device = torch.device(device)
     if device.type == 'cuda':
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    if device.type == 'cpu' and onednn_takes(torch.bfloat16):
+    if onednn.takes(device, torch.bfloat16):
         with contextlib.suppress(FileNotFoundError):
             return not _BF16_FLAGS.isdisjoint(Path('/proc/cpuinfo').read_text().split())
     return False
-
-
-def onednn_takes(dtype: torch.dtype) -> bool:
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
-        return False
-    if dtype == torch.bfloat16:
-        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return dtype == torch.float32

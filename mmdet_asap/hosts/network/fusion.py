@@ -1,7 +1,7 @@
 """Runs a convolution with the norm, sum and activation after it as one channels-last call.
 
-The norm is folded into a temporary weight on every call, so nothing can be stale. Pairs are never
-guessed: only a `forward` that is known to pass one layer's output to the next alone is replaced.
+Pairs are never guessed: only a `forward` that is known to pass one layer's output to the next
+alone is replaced.
 """
 
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mmdet_asap.hosts.network import onednn_takes
+from mmdet_asap.hosts.network import onednn, weights
 from mmdet_asap.hosts.network.parts import is_fusing
 from mmdet_asap.hosts.network.tensors import autocast_type, convert
 from mmdet_asap.hosts.swap import stock_class, swap
 
-_ONEDNN_ACTIVATIONS = {nn.ReLU: 'relu', nn.SiLU: 'swish', nn.Hardswish: 'hardswish'}
+_LARGE_WEIGHT = 1 << 19  # values. MKL is as fast as oneDNN on smaller linear layers.
 
 
 class Unit(NamedTuple):
@@ -28,45 +28,34 @@ class Unit(NamedTuple):
 
     def __call__(self, x: Tensor, shortcut: Tensor | None = None, spare: bool = False) -> Tensor:
         """`shortcut` is added before the activation. If it is `spare`, it may be overwritten."""
+        if is_plain_conv(self.conv) and x.dim() == 4 and x.numel():
+            return self.convolve(x, shortcut, spare)
+        return _finish(self.conv(x), self.norm, shortcut, self.activation)
+
+    def convolve(self, x: Tensor, shortcut: Tensor | None = None, spare: bool = False) -> Tensor:
+        """Reads the convolution's weights and geometry, whatever its own `forward` does."""
         conv, norm, activation = self
-        if not (is_plain_conv(conv) and x.dim() == 4 and x.numel()):
-            return _finish(conv(x), norm, shortcut, activation)
+        folded, norm = (norm, None) if _can_fold(norm) and not norm.training else (None, norm)
         dtype = autocast_type(x.device) or conv.weight.dtype
         x = convert(x, dtype, torch.channels_last)
-        if self.folds and not norm.training:
-            weight, bias, norm = *_fold(conv, norm, dtype), None
-        else:
-            weight = convert(conv.weight, dtype, torch.channels_last)
-            bias = None if conv.bias is None else conv.bias.to(dtype)
-        if norm is not None or x.device.type != 'cpu' or not onednn_takes(dtype):
-            y = F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+        if not onednn.takes(x.device, dtype):
+            geometry = conv.stride, conv.padding, conv.dilation, conv.groups
+            y = F.conv2d(x, *weights.folded(conv, folded, dtype), *geometry)
             return _finish(y, norm, shortcut, activation)
 
-        fused = None if is_watched(activation) else _ONEDNN_ACTIVATIONS.get(type(activation))
-        geometry = {key: getattr(conv, key) for key in ('padding', 'stride', 'dilation', 'groups')}
-        operands = {'X': x, 'W': weight, 'B': bias, **geometry}
-        if shortcut is not None and spare and fused == 'relu':
-            # Writing over the shortcut saves two passes, and the page faults of a new map.
-            return torch.ops.mkldnn._convolution_pointwise_.binary(
-                other=convert(shortcut, dtype, torch.channels_last),
-                **operands,
-                binary_attr='add',
-                alpha=None,
-                unary_attr=fused,
-                unary_scalars=[],
-                unary_algorithm=None,
-            )
-        if shortcut is not None:
-            fused = None
-        y = torch.ops.mkldnn._convolution_pointwise.default(
-            **operands, attr=fused or 'none', scalars=[], algorithm=''
-        )
-        return _finish(y, None, shortcut, None if fused else activation)
+        weight, bias = weights.for_onednn(conv, folded, x)
+        name = None if is_watched(activation) else onednn.ACTIVATIONS.get(type(activation))
+        if name and norm is None and shortcut is None:
+            return onednn.convolve(conv, x, weight, bias, name)
+        if spare and norm is None and shortcut is not None and name in ('none', 'relu'):
+            onto = convert(shortcut, dtype, torch.channels_last)
+            return onednn.convolve(conv, x, weight, bias, name, onto)
+        return _finish(onednn.convolve(conv, x, weight, bias), norm, shortcut, activation)
 
     @property
     def folds(self) -> bool:
         """Whether the norm is folded in eval mode."""
-        return is_plain_conv(self.conv) and is_batch_norm(self.norm) and not is_watched(self.norm)
+        return is_plain_conv(self.conv) and _can_fold(self.norm)
 
 
 class Fused(nn.Module):
@@ -120,17 +109,57 @@ class FusedSequential(Fused, nn.Sequential):
             is_open = isinstance(last, Unit) and last.activation is None
             if is_open and is_batch_norm(layer) and steps[-1].norm is None:
                 steps[-1] = steps[-1]._replace(norm=layer)
-            elif is_open and type(layer) in _ONEDNN_ACTIVATIONS:
+            elif is_open and type(layer) in onednn.ACTIVATIONS:
                 steps[-1] = steps[-1]._replace(activation=layer)
             else:
                 steps.append(Unit(layer) if is_plain_conv(layer) else layer)
         return steps
 
 
+class FusedLinear(nn.Linear):
+    """torch gives fp32 products to MKL, which is a quarter slower than oneDNN on AMD's CPUs."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (is_fusing() and self.weight.numel() >= _LARGE_WEIGHT and input.numel()):
+            return super().forward(input)
+        dtype = autocast_type(input.device) or self.weight.dtype
+        if not onednn.takes(input.device, dtype):
+            return super().forward(input)
+        x = input.to(dtype)
+        return onednn.linear(x, *weights.for_onednn(self, None, x))
+
+
+class FusedMaxPool(nn.MaxPool2d):
+    """Halves a stem's map without the int64 indices that torch always writes."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        window = self.kernel_size, self.stride, self.padding, self.dilation
+        if not (
+            is_fusing()
+            and input.is_cpu
+            and window == (3, 2, 1, 1)
+            and not (self.ceil_mode or self.return_indices)
+            and input.shape[-1] % 2 == input.shape[-2] % 2 == 0
+        ):
+            return super().forward(input)
+        for _ in range(2):  # rows, then columns
+            even, odd = input[..., ::2, :], input[..., 1::2, :]
+            peaks = torch.maximum(even, odd)
+            torch.maximum(peaks[..., 1:, :], odd[..., :-1, :], out=peaks[..., 1:, :])
+            input = peaks.mT
+        return input
+
+
 def fuse_blocks(part: nn.Module, blocks: dict[type, type]) -> None:
     """Gives each module the mixin of the class in `blocks` that it runs as, and fuses chains."""
+    blocks = {
+        nn.Sequential: FusedSequential,
+        nn.Linear: FusedLinear,
+        nn.MaxPool2d: FusedMaxPool,
+        **blocks,
+    }
     for module in part.modules():
-        for kind, mixin in {nn.Sequential: FusedSequential, **blocks}.items():
+        for kind, mixin in blocks.items():
             if runs_as(module, kind):
                 swap(module, mixin)
 
@@ -177,19 +206,13 @@ def is_watched(layer: nn.Module | None) -> bool:
     )
 
 
-def _fold(conv: Any, norm: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    exact = torch.promote_types(dtype, torch.float32)
-    scale = (norm.running_var.to(exact) + norm.eps).rsqrt_()
-    if norm.weight is not None:
-        scale *= norm.weight
-    bias = scale * (-norm.running_mean if conv.bias is None else conv.bias - norm.running_mean)
-    if norm.bias is not None:
-        bias += norm.bias
-    weight = torch.empty_like(conv.weight, dtype=dtype, memory_format=torch.channels_last)
-    return torch.mul(conv.weight, scale.view(-1, 1, 1, 1), out=weight), bias.to(dtype)
+def _can_fold(norm: Any) -> bool:
+    return is_batch_norm(norm) and not is_watched(norm)
 
 
-def _finish(y: Tensor, norm: Any, shortcut: Tensor | None, activation: Any) -> Tensor:
+def _finish(
+    y: Tensor, norm: Any = None, shortcut: Tensor | None = None, activation: Any = None
+) -> Tensor:
     if norm is not None:
         y = norm(y)
     if shortcut is not None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mmdet_asap.hosts import network
+from mmdet_asap.hosts.network import pages, weights
 from mmdet_asap.hosts.network.tensors import (
     AnyLayoutViews,
     autocast_type,
@@ -74,6 +75,8 @@ class Part(nn.Module):
             return super().forward(*args, **kwargs)
         in_bf16 = plan.precision == 'bf16' and _takes_bf16(weight)
         if self.training or torch.is_grad_enabled() or _running.get() == 'stock':
+            pages.release()  # training needs the memory
+            weights.forget(self)
             if in_bf16 and not autocast_type(weight.device):  # the part before may have run fused
                 args = map_floats(lambda x: x.float() if x.dtype == torch.bfloat16 else x, args)
             return super().forward(*args, **kwargs)

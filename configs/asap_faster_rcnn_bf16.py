@@ -1,0 +1,3 @@
+_base_ = 'asap_faster_rcnn.py'
+
+model = dict(network='bf16')

@@ -1,0 +1,221 @@
+"""`network=` on whole detectors."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from mmdet.registry import MODELS
+from mmengine import Config
+from mmengine.structures import InstanceData
+from torch import nn
+
+from mmdet_asap import accelerate
+from mmdet_asap.hosts import network
+from mmdet_asap.hosts.mmdet.network import prepare_network
+from mmdet_asap.hosts.network import weights
+from tests.hosts.small_models import (
+    PRECISIONS,
+    TYPES,
+    Calls,
+    assert_close,
+    assert_same,
+    config,
+    detect,
+    needs_bf16,
+    scene,
+    trained,
+)
+
+DETECTORS = ['greedy_faster_rcnn', 'greedy_cascade_rcnn', 'retinanet']
+each_precision = pytest.mark.parametrize('precision', PRECISIONS)
+
+
+def variant(**changes):
+    """The demo's RetinaNet with other parts, untrained."""
+    cfg = Config({'model': copy.deepcopy(config('retinanet').model)})
+    cfg.merge_from_dict({'model': changes})
+    torch.manual_seed(0)
+    return MODELS.build({**cfg.model, '_scope_': 'mmdet'}).eval()
+
+
+def train_a_step(model):
+    data = scene()
+    boxes = torch.tensor([[20.0, 30, 70, 90], [100, 50, 140, 80]])
+    data['data_samples'][0].gt_instances = InstanceData(bboxes=boxes, labels=torch.tensor([0, 3]))
+    torch.manual_seed(0)
+    losses = model.train()(**model.data_preprocessor(data, True), mode='loss')
+    model.parse_losses(losses)[0].backward()
+    torch.optim.SGD(model.parameters(), lr=1e-4).step()
+    model.zero_grad()
+    model.eval()
+
+
+def assert_same_state(model, other):
+    state, expected = model.state_dict(), other.state_dict()
+    assert list(state) == list(expected)
+    for key, value in state.items():
+        assert (value.dtype, value.stride()) == (expected[key].dtype, expected[key].stride())
+        assert value.equal(expected[key]), key
+
+
+@each_precision
+@pytest.mark.parametrize('name', DETECTORS)
+def test_detections_and_checkpoints_are_stocks(name, precision):
+    stock, model = trained(name), accelerate(trained(name), network=precision)
+    with Calls() as calls:
+        found = detect(model)
+    assert_close(found, detect(stock), precision)
+    assert_same_state(model, stock)
+
+    assert not calls.inputs('batch_norm')
+    maps = calls.inputs('_convolution_pointwise')
+    assert len(maps) > 20 and {x.dtype for x in maps} == {TYPES[precision]}
+    assert all(x.is_contiguous(memory_format=torch.channels_last) for x in maps)
+
+
+@needs_bf16
+@pytest.mark.parametrize('name', DETECTORS)
+def test_only_maps_are_in_bf16(name):
+    with Calls() as calls:
+        detect(accelerate(trained(name), network='bf16'))
+    ours = [(op, tensors) for op, tensors in calls.calls if op.startswith('mmdet_asap')]
+    assert ours
+    for op, tensors in ours:  # RoI pooling's maps come in a list, and are not among these
+        assert torch.bfloat16 not in {x.dtype for x in tensors}, op
+    for word in ('softmax', 'sigmoid', 'aten.exp', 'clamp'):
+        assert torch.bfloat16 not in {x.dtype for x in calls.inputs(word)}
+
+
+@needs_bf16
+def test_a_head_that_computes_boxes_itself_does_so_in_fp32():
+    head = dict(_delete_=True, type='FCOSHead', num_classes=5, in_channels=48, feat_channels=32)
+    model = variant(bbox_head=dict(head, stacked_convs=1, strides=[4, 8, 16]), train_cfg=None)
+    image = torch.randn(1, 3, 64, 96)
+    with torch.no_grad():
+        expected = model(image)
+        with Calls() as calls:
+            outputs = accelerate(model, network='bf16')(image)
+    torch.testing.assert_close(outputs, expected, atol=0.05, rtol=0.05)
+    assert {x.dtype for x in calls.inputs('_convolution_pointwise')} == {torch.bfloat16}
+    assert {x.dtype for x in calls.inputs('aten.exp')} == {torch.float32}
+
+
+@each_precision
+def test_weights_that_are_loaded_or_changed_later_take_effect(precision):
+    def through_data(model):  # as mmengine's EMA writes, unseen by version counters
+        model.backbone.conv1.weight.data.copy_(model.backbone.conv1.weight.flip(1))
+
+    changes = [
+        through_data,
+        lambda model: model.backbone.layer1[0].bn2.running_var.data.mul_(2),
+        lambda model: setattr(model.backbone.bn1, 'eps', 0.1),
+        lambda model: model.neck.fpn_convs[0].conv.bias.data.add_(0.1),
+        lambda model: model.load_state_dict(trained().state_dict()),
+    ]
+    model, stock = accelerate(trained(), network=precision), trained()
+    before = detect(model)
+    for change in changes:
+        change(model), change(stock)
+        found = detect(model)
+        assert not found.scores.equal(before.scores)
+        assert_same(found, detect(accelerate(copy.deepcopy(stock), network=precision)))
+        before = found
+
+
+@each_precision
+def test_training_after_a_validation_is_stocks(precision):
+    stock, model = trained(), accelerate(trained(), network=precision)
+    with torch.inference_mode():
+        detect(model)
+    assert (model.backbone.conv1 in weights._kept) == (precision == 'bf16')
+    train_a_step(model), train_a_step(accelerate(stock))
+    assert model.backbone.conv1 not in weights._kept
+    assert_same_state(model, stock)
+    assert_same(detect(model), detect(accelerate(stock, network=precision)))
+
+
+@each_precision
+def test_copies_and_pickles_stay_fast_and_hold_no_cache(precision):
+    model = accelerate(trained(), network=precision)
+    size = len(pickle.dumps(model))
+    expected = detect(model)
+    assert len(pickle.dumps(model)) < size + 1000
+    torch.save(model, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for twin in (copy.deepcopy(model), loaded):
+        with Calls() as calls:
+            assert_same(detect(twin), expected)
+        assert not calls.inputs('batch_norm')
+
+
+@needs_bf16
+def test_a_second_call_changes_only_the_precision():
+    model = accelerate(trained(), network='bf16')
+    classes, expected = [type(module) for module in model.modules()], detect(model)
+    for setting in ('bf16', None):
+        assert_same(detect(accelerate(model, network=setting)), expected)
+    accelerate(model, network='fp32')
+    assert [type(module) for module in model.modules()] == classes
+    assert_same(detect(model), detect(accelerate(trained(), network='fp32')))
+
+
+def test_a_cpu_without_bf16_says_so_and_uses_fp32(monkeypatch):
+    monkeypatch.setattr(network, 'has_bf16', lambda device: False)
+    model = accelerate(trained())
+    assert prepare_network(model, 'bf16') == [
+        ('network: channels-last, with 15 of 15 batch norms folded', False),
+        ("network='bf16': this cpu has no bf16, so it uses fp32", True),
+    ]
+    assert_same(detect(model), detect(accelerate(trained(), network='fp32')))
+
+
+@needs_bf16
+@pytest.mark.parametrize(('flags', 'has'), [('avx512f avx512bw', False), ('avx512_bf16', True)])
+def test_emulated_bf16_does_not_count(flags, has, monkeypatch):
+    monkeypatch.setattr(network.Path, 'read_text', lambda path: f'flags : {flags}')
+    assert network.has_bf16.__wrapped__('cpu') is has
+
+
+def test_initial_weights_are_stocks():
+    models = variant(), accelerate(variant(), network='bf16')
+    for model in models:
+        torch.manual_seed(0)
+        model.init_weights()
+    assert_same_state(*models)
+
+
+@needs_bf16
+def test_a_model_around_a_detector_gets_ordinary_maps():
+    tracker = accelerate(nn.ModuleDict({'detector': trained()}), network='bf16')
+    with torch.no_grad():
+        maps = tracker.detector.extract_feat(torch.randn(1, 3, 64, 64))
+    assert all(x.dtype == torch.float32 and x.is_contiguous() for x in maps)
+
+
+def test_hooks_on_layers_see_stocks_values():
+    def watch(model):
+        seen = []
+        for layer in (model.backbone.bn1, model.backbone.layer1[0], model.neck.lateral_convs[0]):
+            layer.register_forward_hook(lambda layer, inputs, output: seen.append(output))
+        detect(model)
+        return seen
+
+    ours = watch(accelerate(trained(), network='fp32'))
+    assert len(ours) == 3
+    torch.testing.assert_close(ours, watch(trained()), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize('swaps', [False, True])
+@pytest.mark.parametrize('dtype', [torch.uint8, torch.float32])
+def test_images_are_prepared_exactly_as_in_stock(dtype, swaps):
+    options = dict(bgr_to_rgb=swaps, pad_value=3)
+    stock, model = variant(data_preprocessor=options), variant(data_preprocessor=options)
+    accelerate(model, network='fp32')
+    images = [torch.randint(256, (3, *size)).to(dtype) for size in ((40, 64), (70, 33))]
+    data = {'inputs': images}
+    with Calls() as calls:
+        batch = model.data_preprocessor(data)
+    assert not calls.inputs('stack')
+    torch.testing.assert_close(batch, stock.data_preprocessor(data), atol=0, rtol=0)
