@@ -22,8 +22,8 @@ Maps = Sequence[Tensor]
 
 
 class DenseHeadMixin(StageMixin):
-    replaces: Any = BaseDenseHead
-    bypasses: Any = '_predict_by_feat_single', '_bbox_post_process'
+    replaces: ClassVar[type] = BaseDenseHead
+    bypasses: ClassVar[tuple[str, ...]] = '_predict_by_feat_single', '_bbox_post_process'
     reads_score_factors = True
     test_cfg: Any
 
