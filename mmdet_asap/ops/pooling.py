@@ -75,7 +75,7 @@ def roi_align(
 
 
 def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) or getattr(value, 'ndim', 0) else [value]
+    return value if isinstance(value, list | tuple) or getattr(value, 'ndim', 0) > 0 else [value]
 
 
 def _scale(name: str, value: Any) -> float:

@@ -10,13 +10,16 @@
 namespace asap {
 namespace {
 
-// Faulting in a fresh output by small pages takes longer than computing it.
-void prefer_huge_pages([[maybe_unused]] const Tensor& out) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kPage = 2 << 20;
+// Faulting in a fresh output page by page takes longer than computing it, so ask for many at once.
+// Huge pages would be quicker still, but in a virtual machine they often take three times as long.
+void map_pages([[maybe_unused]] const Tensor& out) {
+#ifdef MADV_POPULATE_WRITE
+  constexpr uintptr_t kPart = 1 << 20;
   const uintptr_t data = reinterpret_cast<uintptr_t>(out.data_ptr());
-  const uintptr_t begin = (data + kPage - 1) & -kPage, end = (data + out.nbytes()) & -kPage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  const uintptr_t first = (data + kPart - 1) / kPart, end = (data + out.nbytes()) / kPart;
+  for_each_job(end - std::min(first, end), [&](int i) {
+    madvise(reinterpret_cast<void*>((first + i) * kPart), kPart, MADV_POPULATE_WRITE);
+  });
 #endif
 }
 
@@ -61,7 +64,7 @@ Tensor roi_align(TensorList maps, const Tensor& rois, Floats strides, int64_t he
       /*pin_memory=*/false,
       channels_last ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous));
   if (out.numel() == 0) return out;
-  prefer_huge_pages(out);
+  map_pages(out);
   problem.size = int32_t(rois.size(0)), problem.rois = arguments.dense<cpu::Roi>(rois, at::kFloat);
   problem.height = int32_t(height), problem.width = int32_t(width);
   problem.sampling_ratio = int32_t(std::max<int64_t>(sampling_ratio, 0));
