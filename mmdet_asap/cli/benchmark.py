@@ -19,6 +19,7 @@ _COMMANDS = {
 _PARTS = (
     'proposals',
     'detections',
+    'pooling',
     'masks',
     'boxes',
     'kept',

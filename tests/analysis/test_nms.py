@@ -31,7 +31,7 @@ def test_every_part_runs_on_the_demo_and_gives_stocks_results(tmp_path):
     for name, table in result['tables'].items():
         assert table['rows'] and (tmp_path / f'nms_{name}.png').exists()
         for row in table['rows']:
-            if row['method'] in ('ours', 'exact', '2 threads') and 'speed_up' in row:
+            if row['method'].startswith(('ours', 'exact', '2 threads')) and 'speed_up' in row:
                 assert row['agreement'] > 99, row
     stock, exact, asap, floor = result['tables']['proposals']['rows'][:4]
     assert exact['speed_up'] == stock['ms'] / exact['ms']

@@ -7,7 +7,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -75,19 +75,14 @@ def _arrays(boxes: Tensor, scores: Tensor) -> list[Any]:
 
 
 def _openvino(boxes: Tensor, scores: Tensor, iou: float, floor: float, limit: int) -> Call:
-    import openvino
-
     arrays = _arrays(boxes, scores)
     shapes = tuple(array.shape for array in arrays)
     model = _openvino_model(shapes, iou, floor, limit, torch.get_num_threads())
-    request = model.create_infer_request()
-    for index, array in enumerate(arrays):
-        request.set_input_tensor(index, openvino.Tensor(array))
+    request, infer = openvino_request(model, arrays)
     rows, count = model.outputs
 
     def call() -> Any:
-        # The base class skips a Python layer, which only converts inputs and outputs.
-        super(openvino.InferRequest, request).infer({}, share_outputs=True, decode_strings=False)
+        infer()
         kept = min(request.get_tensor(count).data[0], limit)
         return request.get_tensor(rows).data[:kept].copy()  # The next call reuses that memory.
 
@@ -104,7 +99,12 @@ def _openvino_model(shapes: Any, iou: float, floor: float, limit: int, threads: 
     node = opset9.non_max_suppression(
         *inputs, *map(opset9.constant, numbers), sort_result_descending=shapes[1][1] > 1
     )
-    model = openvino.Model([node.output(0), node.output(2)], inputs)
+    return compile_openvino(openvino.Model([node.output(0), node.output(2)], inputs), threads)
+
+
+def compile_openvino(model: Any, threads: int) -> Any:
+    import openvino
+
     settings = {
         'PERFORMANCE_HINT': 'LATENCY',
         'INFERENCE_NUM_THREADS': threads,
@@ -114,8 +114,20 @@ def _openvino_model(shapes: Any, iou: float, floor: float, limit: int, threads: 
     return openvino.Core().compile_model(model, 'CPU', settings)
 
 
+def openvino_request(model: Any, arrays: list[Any]) -> tuple[Any, Call]:
+    """A request that holds these inputs, and the call that runs it."""
+    import openvino
+
+    request = model.create_infer_request()
+    for index, array in enumerate(arrays):
+        request.set_input_tensor(index, openvino.Tensor(array))
+    # The base class skips a Python layer, which only converts inputs and outputs.
+    infer = super(openvino.InferRequest, request).infer
+    return request, partial(infer, {}, share_outputs=True, decode_strings=False)
+
+
 def _onnxruntime(boxes: Tensor, scores: Tensor, iou: float, floor: float, limit: int) -> Call:
-    session = _onnx_session(iou, floor, limit, torch.get_num_threads())
+    session = _nms_session(iou, floor, limit, torch.get_num_threads())
     feed = dict(zip(('boxes', 'scores'), _arrays(boxes, scores), strict=True))
     if scores.shape[1] == 1:
         return lambda: session.run(None, feed)[0]
@@ -132,8 +144,7 @@ def _onnxruntime(boxes: Tensor, scores: Tensor, iou: float, floor: float, limit:
 
 
 @cache
-def _onnx_session(iou: float, floor: float, limit: int, threads: int) -> Any:
-    import onnxruntime
+def _nms_session(iou: float, floor: float, limit: int, threads: int) -> Any:
     from onnx import TensorProto, helper
 
     real, whole = TensorProto.FLOAT, TensorProto.INT64
@@ -145,7 +156,14 @@ def _onnx_session(iou: float, floor: float, limit: int, threads: int) -> Any:
         [helper.make_tensor_value_info('rows', whole, None)],
         [helper.make_tensor(name, kind, [1], [value]) for name, (kind, value) in numbers.items()],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid('', 11)], ir_version=7)
+    return onnx_session(graph, 11, threads)
+
+
+def onnx_session(graph: Any, opset: int, threads: int) -> Any:
+    import onnxruntime
+    from onnx import helper
+
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid('', opset)], ir_version=8)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     return onnxruntime.InferenceSession(

@@ -12,6 +12,7 @@ from mmdet_asap.analysis.inputs import Inputs, choose
 from mmdet_asap.analysis.nms import peers
 from mmdet_asap.analysis.nms.cases import FLOOR, Case, Cases
 from mmdet_asap.analysis.nms.masks import mask_cases
+from mmdet_asap.analysis.nms.pooling import pooling_cases
 from mmdet_asap.analysis.nms.recording import Recording, record
 from mmdet_asap.analysis.report import Column, Report, Table, progress
 from mmdet_asap.analysis.timing import race
@@ -45,6 +46,11 @@ _PARTS = {
     'proposals': Part(Cases.proposals, "The RPN head's predict_by_feat", _RPN),
     'detections': Part(
         Cases.detections, "The last head's predict_by_feat", 'a dense head or an RoI box head'
+    ),
+    'pooling': Part(
+        lambda cases: pooling_cases(cases.recordings, cases.peers, cases.device),
+        'RoI pooling',
+        'a SingleRoIExtractor with average RoIAlign, on the CPU',
     ),
     'masks': Part(
         lambda cases: mask_cases(cases.recordings, cases.device),
@@ -92,7 +98,7 @@ def run(
     elif inputs.configs or inputs.checkpoints or inputs.data_root or inputs.image_folder:
         report.protect([*inputs.configs, *inputs.checkpoints])
         notes.append('These parts use no config, checkpoint or image.')
-    needs_peers = with_peers and {'boxes', 'kept', 'classes', 'scattered'} & set(parts)
+    needs_peers = with_peers and {'pooling', 'boxes', 'kept', 'classes', 'scattered'} & set(parts)
     versions = peers.installed() if needs_peers else {}
     report.environment.update({name: v or 'does not import' for name, v in versions.items()})
     present = [name for name, version in versions.items() if version]
