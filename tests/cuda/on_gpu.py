@@ -14,8 +14,8 @@ ROOT = Path(__file__).parents[2]
 SANITIZER_TOOLS = ['memcheck', 'racecheck', 'synccheck']
 # The first CUDA call runs every kernel.
 SELF_CHECK = (
-    'import torch; from mmdet_asap.ops.runtime import cuda; '
-    'exit(not cuda.has_kernels(torch.device(0)))'
+    'import torch; from mmdet_asap.ops.runtime import cuda, declarations; '
+    'exit(not all([cuda.has_kernel(name, torch.device(0)) for name in declarations.cuda_ops()]))'
 )
 
 

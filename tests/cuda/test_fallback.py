@@ -20,8 +20,8 @@ def undecided(monkeypatch, tmp_path):
     """A CUDA torch, before the first CUDA call."""
     build.load()
     monkeypatch.setattr(cuda, '_library', None)
-    monkeypatch.setattr(cuda, '_decided', False)
-    monkeypatch.setattr(cuda, '_obstacle', None)
+    monkeypatch.setattr(cuda, '_obstacles', {})
+    monkeypatch.setattr(cuda, '_warned', set())
     monkeypatch.setattr(torch.version, 'cuda', '12.8')
     monkeypatch.setattr(torch.cuda, 'is_current_stream_capturing', lambda: False)
     monkeypatch.setenv('TORCH_CUDA_ARCH_LIST', '9.0')
@@ -62,34 +62,51 @@ def test_without_nvcc_one_warning_says_how_to_get_the_kernels(undecided):
             )
     assert [result.device for result in results] == [GPU] * 3
     (warning,) = caught
-    assert 'CPU op. nvcc was not found: install the CUDA 12.8 toolkit' in str(warning.message)
+    assert 'slower path. nvcc was not found: install the CUDA 12.8 toolkit' in str(warning.message)
 
 
-def test_a_failed_build_is_a_warning(undecided, monkeypatch):
+def test_a_failed_build_is_one_warning_for_all_ops(undecided, monkeypatch):
     monkeypatch.setattr(nvcc, 'find', lambda: 'false')
-    with pytest.warns(RuntimeWarning, match='could not compile the CUDA kernels .*set CUDA_HOME'):
-        assert not cuda.has_kernels(GPU)
+    with pytest.warns(RuntimeWarning, match='compile the CUDA kernels .*set CUDA_HOME') as caught:
+        assert not cuda.has_kernel('nms', GPU) and not cuda.has_kernel('select', GPU)
+    assert len(caught) == 1  # a second build would name another log
+
+
+def test_setup_names_the_ops_that_are_turned_off(undecided, monkeypatch):
+    monkeypatch.setattr(cuda, 'load', lambda: 'cuda.so')
+    monkeypatch.setattr(cuda, '_enable', lambda name, _: 'It differs.' if name == 'nms' else None)
+    for name, value in dict(is_available=True, current_device=0, get_device_name='T4').items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    assert cuda.status() == 'checked on T4, but for nms. It differs.'
+    assert cuda.has_kernel('select', GPU)
+
+
+def test_a_caller_can_ask_whether_its_input_would_be_copied(lazy):
+    assert dispatch.lacks_kernel('select', torch.ones(1).to(lazy))
+    assert not dispatch.lacks_kernel('select', torch.ones(1))
 
 
 def test_a_failed_launch_is_a_warning_but_lack_of_memory_decides_nothing(undecided, monkeypatch):
     faults = [RuntimeError('no kernel image\nmore'), torch.cuda.OutOfMemoryError()]
 
-    def check(device):
+    def check(name, device):
         raise faults.pop()
 
-    monkeypatch.setattr(cuda, '_load', lambda: 'cuda.so')
-    monkeypatch.setattr(self_check, 'first_mismatch', check)
+    monkeypatch.setattr(cuda, 'load', lambda: 'cuda.so')
+    monkeypatch.setattr(self_check, 'agrees', check)
     with pytest.raises(torch.cuda.OutOfMemoryError):
-        cuda.has_kernels(GPU)
-    with pytest.warns(RuntimeWarning, match=r'do not run \(no kernel image\): delete cuda.so'):
-        assert not cuda.has_kernels(GPU)
+        cuda.has_kernel('nms', GPU)
+    with pytest.warns(
+        RuntimeWarning, match=r'nms does not run \(no kernel image\): delete cuda.so'
+    ):
+        assert not cuda.has_kernel('nms', GPU)
 
 
 def test_the_kernels_can_be_switched_off(undecided, monkeypatch):
     monkeypatch.setenv('MMDET_ASAP_CUDA', '0')
     with warnings.catch_warnings():
         warnings.simplefilter('error')
-        assert not cuda.has_kernels(GPU)
+        assert not cuda.has_kernel('nms', GPU)
     assert cuda.status().startswith('none. MMDET_ASAP_CUDA is 0')
 
 
@@ -97,11 +114,11 @@ def test_a_capture_neither_starts_the_check_nor_takes_the_cpu_op(undecided, monk
     capturing = [True, False, True]
     monkeypatch.setattr(torch.cuda, 'is_current_stream_capturing', capturing.pop)
     with pytest.raises(InputError, match='call the op once before the capture'):
-        cuda.has_kernels(GPU)
+        cuda.has_kernel('nms', GPU)
     with pytest.warns(RuntimeWarning):
-        cuda.has_kernels(GPU)
-    with pytest.raises(InputError, match='cannot capture the CPU op. nvcc was not found'):
-        cuda.has_kernels(GPU)
+        cuda.has_kernel('nms', GPU)
+    with pytest.raises(InputError, match='capture nms without its kernel. nvcc was not found'):
+        cuda.has_kernel('nms', GPU)
 
 
 @needs_fakes
@@ -110,7 +127,7 @@ def test_a_trace_does_not_start_the_check(undecided, monkeypatch):
     with FakeTensorMode():
         maps = torch.empty(1, 2, 3, 4, device=GPU)
         assert select([maps], 5).values.device == GPU
-    assert not cuda._decided
+    assert not cuda._obstacles
 
 
 @needs_fakes

@@ -27,7 +27,7 @@ with torch.cuda.graph(torch.cuda.CUDAGraph()):
 def case(request):
     """An op, its arguments on the CPU, and its result there."""
     build.load()
-    assert cuda.has_kernels(torch.device('cuda')), cuda.status()
+    assert cuda.has_kernel(request.param, torch.device('cuda')), cuda.status()
     op, arguments = getattr(torch.ops.mmdet_asap, request.param), dict(self_check.cases())
     return op, arguments[request.param], op(*arguments[request.param])
 

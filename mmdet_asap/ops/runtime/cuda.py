@@ -1,4 +1,4 @@
-"""Decides, once a process, whether CUDA tensors get the CUDA kernels or go through the CPU."""
+"""Decides, once for each op and process, whether CUDA tensors get its CUDA kernel."""
 
 import os
 import threading
@@ -9,82 +9,101 @@ import torch
 
 from ...errors import BuildError, InputError
 from . import build, nvcc, self_check
+from .declarations import cuda_ops
 
 _lock = threading.Lock()
-_library: Path | None = None
-_decided = False
-_obstacle: str | None = None
+_library: Path | BuildError | None = None
+_obstacles: dict[str, str | None] = {}  # of the ops that are decided
+_warned: set[str] = set()
 
 
-def has_kernels(device: torch.device) -> bool:
-    """The first call builds and checks them, and warns if they cannot be used."""
-    global _decided, _obstacle
+def has_kernel(name: str, device: torch.device) -> bool:
+    """An op's first call builds and checks its kernel, and warns if that cannot be used."""
+    if name in _obstacles and not _obstacles[name]:
+        return True
+    if torch.cuda.is_current_stream_capturing():
+        raise InputError(
+            f'A CUDA graph cannot capture {name} without its kernel. {_obstacles[name]}'
+            if name in _obstacles
+            else f'The first CUDA call of {name} checks its kernel, which a CUDA graph cannot '
+            'capture: call the op once before the capture.'
+        )
+    cause = obstacle(name, device)
+    if cause and cause not in _warned and not _switched_off():
+        _warned.add(cause)
+        message = f'mmdet_asap: CUDA tensors take a slower path. {cause}'
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return not cause
+
+
+def obstacle(name: str, device: torch.device) -> str | None:
+    """Why the op's kernel is not used. None if it has passed its check, and is now in use."""
     with _lock:
-        if torch.cuda.is_current_stream_capturing() and (_obstacle or not _decided):
-            raise InputError(
-                f'A CUDA graph cannot capture the CPU op. {_obstacle}'
-                if _obstacle
-                else "A process's first CUDA op checks the kernels, which a CUDA graph cannot "
-                'capture: call the op once before the capture.'
-            )
-        if not _decided:
-            _obstacle = _enable(device)
-            _decided = True
-            if _obstacle and not _switched_off():
-                message = f'mmdet_asap: CUDA tensors go through the CPU op. {_obstacle}'
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return _obstacle is None
+        if name not in _obstacles:
+            _obstacles[name] = _enable(name, device)
+    return _obstacles[name]
 
 
 def status() -> str:
     """Builds the kernels, checks them if there is a GPU, and says how that went."""
+    try:
+        library = load()
+    except BuildError as error:
+        return f'none. {error}'
     if not torch.cuda.is_available():
-        try:
-            return f'built, but not checked, as no GPU is visible ({_load()})'
-        except BuildError as error:
-            return f'none. {error}'
-    with warnings.catch_warnings():
-        warnings.simplefilter('ignore')
-        checked = has_kernels(torch.device('cuda', torch.cuda.current_device()))
-    return f'checked on {torch.cuda.get_device_name()}' if checked else f'none. {_obstacle}'
+        return f'built, but not checked, as no GPU is visible ({library})'
+    device, names = torch.device('cuda', torch.cuda.current_device()), cuda_ops()
+    failed = {name: cause for name in names if (cause := obstacle(name, device))}
+    checked = f'checked on {torch.cuda.get_device_name()}'
+    if not failed:
+        return checked
+    outcome = 'none' if len(failed) == len(names) else f'{checked}, but for {", ".join(failed)}'
+    return f'{outcome}. {next(iter(failed.values()))}'
 
 
-def _switched_off() -> bool:
-    return os.environ.get('MMDET_ASAP_CUDA') == '0'
-
-
-def _load() -> Path:
+def load() -> Path:
+    """Makes `torch.ops.mmdet_asap_cuda` available, unchecked. A failed build is not tried again."""
     global _library
     if torch.version.cuda is None:
         raise BuildError('This torch was not built for CUDA.')
     if _switched_off():
         raise BuildError('MMDET_ASAP_CUDA is 0: unset it to use the CUDA kernels.')
     if _library is None:
-        codes = nvcc.architectures()
-        path = build.cuda_library_path(codes)
-        build.open_library(path, lambda: nvcc.recipe(codes))
-        _library = path
+        try:
+            codes = nvcc.architectures()
+            path = build.cuda_library_path(codes)
+            build.open_library(path, lambda: nvcc.recipe(codes))
+            _library = path
+        except BuildError as error:
+            _library = error
+    if isinstance(_library, BuildError):
+        raise _library
     return _library
 
 
-def _enable(device: torch.device) -> str | None:
-    """Puts the kernels behind the ops, or says what is in the way."""
+def _switched_off() -> bool:
+    return os.environ.get('MMDET_ASAP_CUDA') == '0'
+
+
+def _enable(name: str, device: torch.device) -> str | None:
+    """Puts the kernel behind its op, or says what is in the way."""
     build.load()
     try:
-        library = _load()
+        library = load()
     except BuildError as error:
         return str(error)
     try:
-        wrong = self_check.first_mismatch(device)
-    except torch.cuda.OutOfMemoryError:  # says nothing about the kernels
+        agrees = self_check.agrees(name, device)
+    except torch.cuda.OutOfMemoryError:  # says nothing about the kernel
         raise
     except RuntimeError as error:
-        return (
-            f'The CUDA kernels do not run ({str(error).splitlines()[0]}): delete {library}, and '
-            f'run `mmdet-asap setup` with the CUDA {torch.version.cuda} toolkit and with this '
-            'card in TORCH_CUDA_ARCH_LIST.'
+        cause = str(error).partition('\n')[0]
+        cure = (
+            f'delete {library}, and run `mmdet-asap setup` with the CUDA {torch.version.cuda} '
+            'toolkit and with this card in TORCH_CUDA_ARCH_LIST'
         )
-    if wrong:
-        return f'The CUDA kernel of {wrong} disagrees with the CPU op: please report this.'
-    torch.ops.mmdet_asap_cuda.enable()
+        return f'The CUDA kernel of {name} does not run ({cause}): {cure}.'
+    if not agrees:
+        return f'The CUDA kernel of {name} disagrees with the CPU op: please report this.'
+    torch.ops.mmdet_asap_cuda.enable(name)
     return None

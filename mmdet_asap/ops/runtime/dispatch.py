@@ -54,6 +54,20 @@ def can_read(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def lacks_kernel(name: str, like: Tensor) -> bool:
+    """Whether calling an op would copy all of its input to the CPU.
+
+    A trace gets False: it records the op itself, and would also record a kernel's check.
+    """
+    if like.is_cpu or like.is_meta or _is_compiling() or type(like) is not Tensor or is_tracing():
+        return False
+    return not _runs_on(name, like.device)
+
+
+def _runs_on(name: str, device: torch.device) -> bool:
+    return device.type == 'cuda' and bool(OPS[name].check_cases) and cuda.has_kernel(name, device)
+
+
 def _load() -> None:
     build.load()
 
@@ -80,7 +94,7 @@ def _without_kernel(name: str, *arguments: Any) -> Any:
         raise InputError(f'Got tensors on {device} and on {others[0]}: move them to one device.')
     if device.type == 'cpu':
         raise InputError('Got a sparse or quantized tensor: pass a dense one.')
-    if device.type == 'cuda' and OPS[name].check_cases and cuda.has_kernels(device):
+    if _runs_on(name, device):
         return getattr(torch.ops.mmdet_asap_cuda, name)(*arguments)
     op = getattr(torch.ops.mmdet_asap, name)
     return moved(op(*moved(arguments, torch.device('cpu'))), device)

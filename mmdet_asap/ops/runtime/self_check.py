@@ -1,7 +1,7 @@
 """Compares each CUDA kernel with the CPU op, bit for bit, on a small input."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,15 +10,11 @@ from torch import Tensor
 from .declarations import OPS
 
 
-def first_mismatch(device: torch.device) -> str | None:
-    """The name of an op whose kernel gives another result on `device`."""
+def agrees(name: str, device: torch.device) -> bool:
+    """Whether the op's kernel gives the CPU's results on `device`."""
+    op, kernel = getattr(torch.ops.mmdet_asap, name), getattr(torch.ops.mmdet_asap_cuda, name)
     with torch.device('cpu'):  # whatever the default is
-        for name, arguments in cases():
-            expected = getattr(torch.ops.mmdet_asap, name)(*arguments)
-            found = getattr(torch.ops.mmdet_asap_cuda, name)(*moved(arguments, device))
-            if not identical(found, expected):
-                return name
-    return None
+        return all(identical(kernel(*moved(case, device)), op(*case)) for case in cases_of(name))
 
 
 def moved(value: Any, device: torch.device) -> Any:
@@ -35,11 +31,15 @@ def identical(results: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
     return all(torch.equal(bits(a), bits(b)) for a, b in zip(results, others, strict=True))
 
 
-def cases() -> Iterator[tuple[str, tuple[Any, ...]]]:
-    """Each op that has a CUDA kernel, with its arguments."""
-    for name, declaration in OPS.items():
-        for arguments in declaration.check_cases() if declaration.check_cases else ():
-            yield name, arguments
+def cases_of(name: str) -> list[tuple[Any, ...]]:
+    """The op's arguments in each case. An op with no CUDA kernel has no case."""
+    make = OPS[name].check_cases
+    return list(make()) if make else []
+
+
+def cases() -> list[tuple[str, tuple[Any, ...]]]:
+    """Each case of each op, after its name."""
+    return [(name, arguments) for name in OPS for arguments in cases_of(name)]
 
 
 class Samples:

@@ -73,7 +73,10 @@ def configure(seed, multiprocessors, removed_barrier=''):
     load().configure_emulation(seed, multiprocessors, removed_barrier.encode())
 
 
+def variable(name):
+    return ctypes.c_int64.in_dll(load(), f'emulated_{name}')
+
+
 def usage():
     """Launches and bytes of scratch memory so far."""
-    names = 'emulated_launches', 'emulated_scratch_bytes'
-    return [ctypes.c_int64.in_dll(load(), name).value for name in names]
+    return [variable(name).value for name in ('launches', 'scratch_bytes')]

@@ -17,6 +17,7 @@ from tests.cuda import emulation
 
 pytestmark = pytest.mark.parametrize('device', ['cpu'])
 
+CPU = torch.device('cpu')
 BARRIERS = [
     f'{path.name}:{number}'
     for path in sorted(SOURCES.glob('cuda/*'))
@@ -103,17 +104,43 @@ def test_scratch_memory_is_linear(device):
     assert launches == 2 and scratch < 49 * size
 
 
-def test_the_first_call_enables_only_kernels_that_pass_its_check(device, monkeypatch):
-    def launches_of_the_real_op():
-        arguments = [torch.zeros(1, 1, 1, 1)], 1, 0
-        return usage(lambda: torch.ops.mmdet_asap.select(*arguments))[0]
+def test_a_kernel_that_fails_its_check_turns_off_only_its_op(device, monkeypatch):
+    def runs_its_kernel(name):
+        op, arguments = getattr(torch.ops.mmdet_asap, name), self_check.cases_of(name)[0]
+        return usage(lambda: op(*arguments))[0] > 0
 
-    monkeypatch.setattr(cuda, '_load', lambda: 'cuda.so')
-    assert not fails(
-        lambda: not cuda._enable(torch.device('cpu')) and launches_of_the_real_op() == 2
-    )
+    def job():
+        assert 'kernel of nms disagrees' in cuda.obstacle('nms', CPU)
+        assert not runs_its_kernel('select')
+        assert cuda.obstacle('select', CPU) is None
+        assert runs_its_kernel('select') and not runs_its_kernel('nms')
 
     kernel = torch.ops.mmdet_asap_cuda.nms
     monkeypatch.setattr(torch.ops.mmdet_asap_cuda, 'nms', lambda b, *rest: kernel(b + 1e-4, *rest))
-    assert 'kernel of nms disagrees' in cuda._enable(torch.device('cpu'))
-    assert launches_of_the_real_op() == 0
+    monkeypatch.setattr(cuda, 'load', lambda: 'cuda.so')
+    assert not fails(job)
+
+
+@pytest.mark.parametrize('share', [1, 3])
+def test_on_part_of_a_card_a_refused_launch_takes_fewer_blocks(device, cases, share):
+    def job():
+        emulation.configure(0, multiprocessors=6)
+        emulation.variable('share').value = share
+        refusals = []
+        for _ in range(2):
+            for name, arguments, expected in cases:
+                found = getattr(torch.ops.mmdet_asap_cuda, name)(*arguments)
+                assert self_check.identical(found, expected)
+            refusals.append(emulation.variable('refusals').value)
+        assert refusals[1] == refusals[0] > 0  # a graph's capture, after a first call, meets none
+
+    assert not fails(job)
+
+
+def test_with_no_room_for_one_block_the_op_is_turned_off(device, monkeypatch):
+    def job():
+        emulation.variable('share').value = 0
+        return 'no room for a cooperative launch' in cuda.obstacle('select', CPU)
+
+    monkeypatch.setattr(cuda, 'load', lambda: 'cuda.so')
+    assert not fails(job)

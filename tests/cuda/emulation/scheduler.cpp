@@ -16,6 +16,9 @@
 
 Coordinate threadIdx, blockIdx, blockDim, gridDim;
 [[gnu::visibility("default")]] int64_t emulated_launches = 0;
+// Of the multiprocessors that the card reports, how many the process may use.
+[[gnu::visibility("default")]] int64_t emulated_share = INT64_MAX;
+[[gnu::visibility("default")]] int64_t emulated_refusals = 0;
 
 namespace emulation {
 namespace {
@@ -141,10 +144,14 @@ unsigned ballot(const uint64_t* votes) {
 
 int multiprocessors() { return num_multiprocessors; }
 
-void run(bool cooperative, int blocks, int block_size, const std::function<void()>& thread) {
+bool run(bool cooperative, int blocks, int block_size, const std::function<void()>& thread) {
   if (blocks < 1 || blocks > (cooperative ? num_multiprocessors : int(kMaxThreads)) ||
       block_size < 1 || block_size > int(kMaxThreads) || block_size % kLanes != 0) {
     throw std::runtime_error("A launch has an invalid size");
+  }
+  if (cooperative && blocks > emulated_share) {
+    ++emulated_refusals;
+    return false;
   }
   while (threads.size() < size_t(blocks) * block_size) add_thread();
   gridDim.x = blocks, blockDim.x = block_size, body = &thread, partial_mask = false;
@@ -158,6 +165,7 @@ void run(bool cooperative, int blocks, int block_size, const std::function<void(
     throw;
   }
   if (partial_mask) throw std::runtime_error("A warp operation leaves out some lanes");
+  return true;
 }
 
 }  // namespace emulation

@@ -23,16 +23,21 @@ inline int multiprocessors(const Queue& queue) {
   return count;
 }
 
-// The blocks of a cooperative launch all run at once, so they may call sync_grid().
+// The blocks of a cooperative launch all run at once, so they may call sync_grid(). Returns false,
+// with nothing queued, if they do not fit. Unlike a kernel's fault, that leaves CUDA usable.
 template <class Plan>
-void start(void (*kernel)(Plan), bool cooperative, int blocks, int threads, Plan plan,
+bool start(void (*kernel)(Plan), bool cooperative, int blocks, int threads, Plan plan,
            const Queue& queue) {
   static_assert(sizeof(Plan) <= 4096, "past CUDA's limit on a kernel's parameters");
   const void* function = reinterpret_cast<const void*>(kernel);
   void* arguments[] = {&plan};
   const auto stream = static_cast<cudaStream_t>(queue.stream);
-  check(cooperative ? cudaLaunchCooperativeKernel(function, blocks, threads, arguments, 0, stream)
-                    : cudaLaunchKernel(function, blocks, threads, arguments, 0, stream));
+  const cudaError_t status =
+      cooperative ? cudaLaunchCooperativeKernel(function, blocks, threads, arguments, 0, stream)
+                  : cudaLaunchKernel(function, blocks, threads, arguments, 0, stream);
+  if (status == cudaErrorCooperativeLaunchTooLarge) return false;
+  check(status);
+  return true;
 }
 
 __device__ __forceinline__ void sync_grid() { cooperative_groups::this_grid().sync(); }

@@ -2,6 +2,10 @@
 // blocks are whole warps, and every lane takes part in every warp operation.
 #pragma once
 
+#include <atomic>
+#include <climits>
+#include <stdexcept>
+
 #include "core/key.h"
 #include "cuda/runtime.cuh"
 
@@ -33,11 +37,18 @@ void launch(void (*kernel)(Plan), int64_t items, const Plan& plan, const Queue& 
   start(kernel, false, int(blocks), kPlainBlock, plan, queue);
 }
 
-// For a kernel that calls sync_grid(). Its launch bounds let one block fit on a multiprocessor.
+// For a kernel that calls sync_grid(). Its launch bounds let one block fit on a multiprocessor, but
+// a process may own only part of the card. So the kernel must work with any number of blocks.
 template <class Plan>
 void launch_together(void (*kernel)(Plan), int64_t blocks, int threads, const Plan& plan,
                      const Queue& queue) {
-  start(kernel, true, int(clamp<int64_t>(blocks, 1, multiprocessors(queue))), threads, plan, queue);
+  // Remembered, since a refusal could spoil the capture of a graph.
+  static std::atomic<int> most = INT_MAX;
+  int size = int(clamp<int64_t>(blocks, 1, lesser(multiprocessors(queue), most.load())));
+  while (!start(kernel, true, size, threads, plan, queue)) {
+    if (size == 1) throw std::runtime_error("CUDA has no room for a cooperative launch");
+    most = size = size * 3 / 4;
+  }
 }
 
 ASAP_DEVICE uint32_t lane() { return threadIdx.x % kWarp; }

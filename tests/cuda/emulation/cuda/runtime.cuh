@@ -42,7 +42,7 @@ const uint64_t* wait(Scope scope, const char* site, uint64_t value);
 void check_full(unsigned mask);
 unsigned ballot(const uint64_t* votes);
 int multiprocessors();
-void run(bool cooperative, int blocks, int threads, const std::function<void()>& thread);
+bool run(bool cooperative, int blocks, int threads, const std::function<void()>& thread);
 
 inline unsigned lane_below(unsigned by) {
   return threadIdx.x % 32 - (threadIdx.x % 32 < by ? 0 : by);
@@ -80,9 +80,9 @@ namespace asap::cuda {
 inline int multiprocessors(const Queue&) { return emulation::multiprocessors(); }
 
 template <class Plan>
-void start(void (*kernel)(Plan), bool cooperative, int blocks, int threads, const Plan& plan,
+bool start(void (*kernel)(Plan), bool cooperative, int blocks, int threads, const Plan& plan,
            const Queue&) {
-  emulation::run(cooperative, blocks, threads, [&] { kernel(plan); });
+  return emulation::run(cooperative, blocks, threads, [&] { kernel(plan); });
 }
 
 }  // namespace asap::cuda
