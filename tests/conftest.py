@@ -1,6 +1,7 @@
 """Imports neither mmdet nor mmcv at the top: the ops' tests run without them."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -14,6 +15,8 @@ _GPU_PROBE = "from mmdet_asap.stack.devices import mmcv_fault; print(bool(mmcv_f
 
 
 def pytest_configure():
+    # mmengine's logger keeps the stdout of the test that made it, which pytest has since closed.
+    logging.raiseExceptions = False
     # With a GPU that mmcv was not built for, mmengine would still run there. The probe has its own
     # process because a GPU can only be hidden before CUDA starts.
     if torch.version.cuda and find_spec('mmdet'):

@@ -1,19 +1,17 @@
 """The images to measure on: a config's test set, or a folder of pictures."""
 
-import contextlib
-import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
-from mmdet.registry import DATASETS
 from mmengine import Config
 from mmengine.dataset import BaseDataset, pseudo_collate
 
 from mmdet_asap.analysis.accuracy import GroundTruth, Objects
 from mmdet_asap.analysis.report import is_plot
+from mmdet_asap.engine.annotations import checked_dataset
 from mmdet_asap.engine.configs import sections
 from mmdet_asap.engine.data_errors import data_errors
 from mmdet_asap.errors import InputError
@@ -27,8 +25,8 @@ def build_dataset(cfg: Config, folder: str | None) -> Any:
         raise InputError(f'{cfg.filename} has no test_dataloader. Add one, to measure on.')
     if folder:
         return _folder_dataset(Path(folder).expanduser(), cfg)
-    with data_errors(), contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints.
-        dataset = DATASETS.build(cfg.test_dataloader.dataset)
+    with data_errors():
+        dataset = checked_dataset(cfg.test_dataloader.dataset)
         if not len(dataset):
             raise InputError(f'The test set of {cfg.filename} has no images. Check --data-root.')
     return dataset

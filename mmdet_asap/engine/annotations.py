@@ -27,7 +27,7 @@ def check_annotations(runner: Runner) -> None:
     runner.register_hook(AnnotationCheckHook())
 
 
-def build_dataset(settings: dict[str, Any]) -> Any:
+def checked_dataset(settings: dict[str, Any]) -> Any:
     """A data set that is read through the same checks, for use without a Runner."""
     settings = checked_data(settings)
     with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints.

@@ -27,7 +27,8 @@ from mmdet_asap.hosts.swap import swapped_class
 
 def checked_data(node: Any) -> Any:
     """A copy of a data loader's or data set's config, whose COCO data sets are checked."""
-    return _checked(node, DATASETS, CocoDataset, CheckedDataset, ['COCOAPI', 'parse_data_info'])
+    readers = ['COCOAPI', 'load_data_list', 'parse_data_info']
+    return _checked(node, DATASETS, CocoDataset, CheckedDataset, readers)
 
 
 def checked_metrics(node: Any) -> Any:
@@ -174,7 +175,7 @@ class _SizeCheck:
 class CheckedDataset:
     """Goes in front of a CocoDataset."""
 
-    file_labels: Labels | None = None  # None if a subclass reads its file in its own way
+    file_labels: Labels  # once the file is read
 
     def COCOAPI(self: Any, path: str) -> COCO:
         file = AnnotationFile(path)
@@ -192,8 +193,6 @@ class CheckedDataset:
 
     def filter_data(self: Any) -> list[dict]:
         images = super().filter_data()  # type: ignore[misc]
-        if self.file_labels is None:
-            return images
         if not images:
             raise InputError(
                 f'{self.ann_file} gives an empty data set. Check filter_cfg, and that it has '

@@ -204,6 +204,14 @@ def doubts(path: StrPath, found: Detections, truth: Annotations) -> list[str]:
                 f'{path}: {odd.sum():,} of {len(odd):,} detections {what}. Check that boxes are '
                 f'x, y, w, h, in the pixels of the image sizes in {truth.path}.'
             )
+    ids = list(truth.categories)
+    said, meant = set(np.unique(found.labels).tolist()), set(np.unique(truth.labels).tolist())
+    # This tells even where there are too few overlaps for `mislabelling`.
+    if 0 in said - meant and max(said) + 1 == max(meant, default=None):
+        lines.append(
+            f'{path} has detections of the category {ids[0]!r}, which has no object in '
+            f'{truth.path}. Check that its labels are not shifted by one.'
+        )
     labelled = np.diff(truth.starts) > 0
     missed = np.count_nonzero(labelled & (np.diff(found.starts) == 0))
     if missed > _NOTABLE_SHARE * labelled.sum():

@@ -17,7 +17,7 @@ from mmengine.runner import Runner
 from mmengine.structures import InstanceData
 
 from mmdet_asap.cli.main import main
-from mmdet_asap.engine.annotations import build_dataset, check_annotations
+from mmdet_asap.engine.annotations import check_annotations, checked_dataset
 from mmdet_asap.engine.data_errors import data_errors
 from mmdet_asap.errors import InputError
 from tests.coco.exports import DOUBTED, REFUSED, SAME, both, each, first, parent, shifted
@@ -217,6 +217,12 @@ def test_training_files_must_number_the_classes_alike(runs):
     assert "Label 0 is 'cat' in the config" in runs.warnings[0]
 
 
+def test_a_data_set_that_sorts_the_categories_itself_is_left_to_it(runs):
+    dataset = runs.dataset(runs.file(_reverse, 'other.json'), type='Objects365V1Dataset')
+    assert runs.train(dataset, runs.file()) == runs.train(runs.dataset(runs.file()))
+    assert not runs.warnings
+
+
 def test_an_empty_training_set_is_named(runs):
     path = runs.file(each('annotations', image_id=99))
     with pytest.raises(InputError, match='empty data set.* on images that the file does not list'):
@@ -229,7 +235,7 @@ def test_masks_are_checked_where_they_are_needed(runs):
             runs.test(runs.file(each('annotations', segmentation=mask)), metric='segm')
     steps = [dict(type='LoadAnnotations', with_mask=True)]
     with pytest.raises(InputError, match='has no "segmentation"'):
-        build_dataset(runs.dataset(runs.file(), pipeline=steps))
+        checked_dataset(runs.dataset(runs.file(), pipeline=steps))
 
 
 @pytest.mark.parametrize(('shape', 'warnings'), [((200, 300), 0), ((300, 200), 1), ((100, 150), 1)])
@@ -239,13 +245,13 @@ def test_a_picture_is_found_by_a_windows_path_and_its_size_is_checked(
     mmcv.imwrite(np.zeros(shape, np.uint8), str(tmp_path / 'images/a.png'))
     path = runs.file(first('images', file_name='images\\a.png'))
     settings = dict(data_prefix=dict(img=str(tmp_path)), pipeline=[dict(type='LoadImageFromFile')])
-    dataset = build_dataset(runs.dataset(path, **settings))
+    dataset = checked_dataset(runs.dataset(path, **settings))
     assert dataset[0]['ori_shape'] == dataset[0]['img_shape'] == shape
     assert ['pixels, but 300 x 200 in' in line for line in runs.warnings] == [True] * warnings
 
 
 def test_a_data_set_still_pickles_for_its_workers(runs):
-    dataset = build_dataset(runs.dataset(runs.file(SAME['one id for all']), pipeline=[]))
+    dataset = checked_dataset(runs.dataset(runs.file(SAME['one id for all']), pipeline=[]))
     assert pickle.loads(pickle.dumps(dataset))[3] == dataset[3]
 
 

@@ -58,6 +58,15 @@ def test_detections_under_other_labels_are_refused(tmp_path, relabel, message):
         read_back(tmp_path, truth, detections)
 
 
+def test_a_shift_among_a_few_objects_gets_a_line(tmp_path):
+    truth, detections = scenes(range(4), 4, [dict(id=1, name='cat')])
+    parent('things')(truth)
+    assert not doubts('found.json', *read_back(tmp_path, truth, detections))
+    from_zero = [dict(entry, category_id=0) for entry in detections]
+    (line,) = doubts('found.json', *read_back(tmp_path, truth, from_zero))
+    assert 'shifted by one' in line
+
+
 @pytest.mark.parametrize(
     ('change', 'message'),
     [
