@@ -72,12 +72,12 @@ def _turn(calls: Sequence[Call], device: torch.device) -> tuple[float, int]:
 
 def margin(samples: Sequence[float]) -> float:
     """Half the 95% confidence interval of the samples' mean. One sample gives no bound."""
-    from scipy.stats import t
+    from scipy.special import stdtrit
 
     count = len(samples)
     if count < 2:
         return math.inf
-    return float(t.ppf(0.975, count - 1)) * statistics.stdev(samples) / math.sqrt(count)
+    return float(stdtrit(count - 1, 0.975)) * statistics.stdev(samples) / math.sqrt(count)
 
 
 def within_noise(first: Sequence[float], second: Sequence[float]) -> bool:

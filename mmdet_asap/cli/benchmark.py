@@ -12,22 +12,12 @@ if TYPE_CHECKING:
     from mmdet_asap.analysis.report import Report
 
 _COMMANDS = {
-    'fps': 'FPS, mAP and time per stage of several configs, side by side',
+    'fps': 'FPS, mAP and time per stage of several configs, or of one step by step',
     'sweep': "time and accuracy of one config's proposals, over gamma and proposals kept",
     'nms': 'each op and stage against stock, and against other libraries',
 }
-_PARTS = (
-    'proposals',
-    'detections',
-    'pooling',
-    'masks',
-    'boxes',
-    'kept',
-    'classes',
-    'ops',
-    'threads',
-    'scattered',
-)
+_NMS_PARTS = ('proposals', 'detections', 'boxes', 'kept', 'classes', 'ops', 'threads', 'scattered')
+_PARTS = (*_NMS_PARTS, 'pooling', 'masks')
 
 
 def main(argv: Sequence[str]) -> None:
@@ -62,10 +52,14 @@ def main(argv: Sequence[str]) -> None:
 def _run(command: str, args: argparse.Namespace, inputs: 'Inputs', report: 'Report') -> None:
     if command == 'fps':
         from mmdet_asap.analysis.fps import run as fps
+        from mmdet_asap.analysis.fps import steps
         from mmdet_asap.analysis.fps.table import Schedule
 
         schedule = Schedule(args.repeat_num, args.num_warmup, args.log_interval)
-        fps.run(inputs, report, schedule, gamma=args.gamma, fuse=args.fuse_conv_bn)
+        if args.compare:
+            steps.run(inputs, report, schedule, gamma=args.gamma)
+        else:
+            fps.run(inputs, report, schedule, gamma=args.gamma, fuse=args.fuse_conv_bn)
     elif command == 'sweep':
         from mmdet_asap.analysis.sweep import run as sweep
         from mmdet_asap.analysis.sweep.advice import Bounds
@@ -111,8 +105,9 @@ def _parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     _add_shared(parser, flag, command)
     {'fps': _add_fps, 'sweep': _add_sweep, 'nms': _add_nms}[command](parser, flag)
     args = parser.parse_intermixed_args(argv[1:])
-    if command == 'sweep' and len(args.configs) > 1:
-        parser.error('sweep takes one config; give its weights with --checkpoint')
+    single = 'sweep' if command == 'sweep' else '--compare' if vars(args).get('compare') else None
+    if single and len(args.configs) > 1:
+        parser.error(f'{single} takes one config; give its weights with --checkpoint')
     if any(name.endswith('.pth') for name in args.configs):
         parser.error('give weights with --checkpoints, after the configs')
     return command, args
@@ -150,7 +145,10 @@ def _add_fps(parser: argparse.ArgumentParser, flag: Callable[..., None]) -> None
     flag('--gamma', _fraction, None, text, 'G')
     flag('--repeat-num', _count, 1, 'passes over each image')
     flag('--num-warmup', _ranged(int, 0), 2, 'untimed runs of each detector')
-    parser.add_argument('--fuse-conv-bn', action='store_true', help='fold batch norm into convs')
+    mode = parser.add_mutually_exclusive_group()
+    text = 'take one config from stock to its fastest, step by step, and give the lines to paste'
+    mode.add_argument('--compare', action='store_true', help=text)
+    mode.add_argument('--fuse-conv-bn', action='store_true', help='fold batch norm into convs')
     parser.add_argument('--task', choices=['inference'], help="as in MMDetection's benchmark.py")
 
 
@@ -165,7 +163,8 @@ def _add_sweep(parser: argparse.ArgumentParser, flag: Callable[..., None]) -> No
 
 
 def _add_nms(parser: argparse.ArgumentParser, flag: Callable[..., None]) -> None:
-    flag('--parts', str, list(_PARTS), 'what to measure', 'PART', nargs='+', choices=_PARTS)
+    text = f'what to measure, of {", ".join(_PARTS)}'
+    flag('--parts', str, list(_NMS_PARTS), text, 'PART', nargs='+', choices=_PARTS)
     flag('--gamma', _fraction, 0.3, "ASAP's gamma", 'G')
     flag('--repeat-num', _count, 5, 'rounds')
     sizes = [10, 100, 1000, 12_000, 100_000]

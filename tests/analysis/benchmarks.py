@@ -1,18 +1,11 @@
 """Short runs of the benchmark command, on the demo's models."""
 
-import copy
-import functools
 import json
-from pathlib import Path
-
-from mmengine import Config
 
 import mmdet_asap
 from mmdet_asap.analysis.inputs import Choice
 from mmdet_asap.cli.main import main
 from mmdet_asap.engine.configs import load_config
-
-_fromfile = Config.fromfile
 
 
 def demo(name):
@@ -32,16 +25,6 @@ def child_config(folder, parent, text):
     path = folder / 'child.py'
     path.write_text(f'_base_ = {demo(parent)!r}\n{text}\n')
     return path
-
-
-@functools.cache
-def _parsed(path, text):
-    return _fromfile(path)
-
-
-def read_once(path):
-    """`Config.fromfile`, which takes longer than the run that it configures."""
-    return copy.deepcopy(_parsed(str(path), Path(path).read_bytes()))
 
 
 def changed(name, **options):

@@ -25,8 +25,8 @@ def short_turns(monkeypatch):
 
 
 def test_every_part_runs_on_the_demo_and_gives_stocks_results(tmp_path):
-    result = benchmark('nms', tmp_path, *SMALL, '--no-peers')
-    assert tuple(result['tables']) == command._PARTS == tuple(_PARTS)
+    result = benchmark('nms', tmp_path, *SMALL, '--no-peers', '--parts', *command._PARTS)
+    assert set(result['tables']) == set(_PARTS)
     assert result['environment']['threads'] == '1'
     for name, table in result['tables'].items():
         assert table['rows'] and (tmp_path / f'nms_{name}.png').exists()

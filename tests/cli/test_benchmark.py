@@ -27,8 +27,7 @@ def test_the_tool_shows_its_flags():
         (['nms', '--work-dir', __file__], 'Give another --work-dir'),
     ],
 )
-def test_a_mistake_gets_one_line(argv, cause, capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_a_mistake_gets_one_line(argv, cause, capsys, tmp_path, scratch):
     assert cause in refusal(capsys, 'benchmark', *argv)
     assert not list(tmp_path.rglob('*.json'))
 
@@ -40,6 +39,8 @@ def test_a_mistake_gets_one_line(argv, cause, capsys, tmp_path, monkeypatch):
         (['fps', '--max-iter', '0'], "'0' is not a whole number from 1"),
         (['nms', '--sizes', '2000000'], 'from 2 to 1,000,000'),
         (['sweep', 'a.py', 'b.py'], 'sweep takes one config'),
+        (['fps', 'a.py', 'b.py', '--compare'], '--compare takes one config'),
+        (['fps', '--compare', '--fuse-conv-bn'], 'not allowed with'),
         (['fps', 'a.py', 'a.pth'], '--checkpoints'),
     ],
 )
