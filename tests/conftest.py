@@ -1,5 +1,6 @@
 """Imports neither mmdet nor mmcv at the top: the ops' tests run without them."""
 
+import functools
 import json
 import logging
 import os
@@ -23,6 +24,15 @@ def pytest_configure():
         probe = subprocess.run([sys.executable, '-c', _GPU_PROBE], capture_output=True, text=True)
         if probe.stdout.split()[-1:] == ['True']:
             os.environ['CUDA_VISIBLE_DEVICES'] = ''
+
+
+@pytest.fixture(scope='session', autouse=True)
+def _quick_config_bases():
+    """mmengine scans every installed package to find each `mmdet::` base of each config."""
+    if find_spec('mmdet'):
+        from mmengine import Config
+
+        Config._get_cfg_path = staticmethod(functools.cache(Config._get_cfg_path))
 
 
 @pytest.fixture
