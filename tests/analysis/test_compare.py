@@ -181,6 +181,12 @@ def test_a_step_is_advised_only_for_a_lead_beyond_the_noise(bf16, expected):
     assert recommend(rows, times)[0] == expected
 
 
+def test_images_of_different_sizes_are_not_taken_for_noise():
+    times = {ACCELERATED: [100, 300], FP32: [50, 151]}
+    rows = dict.fromkeys(times, dict(ap=40, speed_up=2, speed_up_margin=0.1))
+    assert recommend(rows, times)[0] == FP32
+
+
 def test_the_table_and_its_timing_import_no_framework():
     with patch.dict(sys.modules):
         for name in list(sys.modules):

@@ -9,7 +9,7 @@ from mmdet_asap.analysis.agreement import SAME_IOU, agreement, shared_detections
 from mmdet_asap.analysis.fps.table import Schedule, measure, put_table
 from mmdet_asap.analysis.report import Column, Report, Table, show
 from mmdet_asap.analysis.timed import LAYERS, OUR_STAGES, TimedDetector
-from mmdet_asap.analysis.timing import finite, speed_up, within_noise
+from mmdet_asap.analysis.timing import finite, speed_up
 
 Row = dict[str, Any]
 
@@ -117,15 +117,19 @@ def recommend(
     best, sentences = ACCELERATED, []
     for step in (step for step in rows if step.network):
         loss = (rows[ACCELERATED].get(key) or 0) - (rows[step].get(key) or 0)
+        ratio, noise = speed_up(times[best], times[step])
         if loss > bound:
             sentences.append(
                 f'{step.name} loses {loss:.2f} points of {title} on these images, more than '
                 f'{bound}. On few images that can be chance.'
             )
-        elif within_noise(times[step], times[best]):
-            sentences.append(f'{step.name} and {best.name} differ by less than the noise.')
-        elif sum(times[step]) < sum(times[best]):
+        elif ratio - 1 > noise:
             best = step
+        elif ratio > 1:
+            sentences.append(
+                f'{step.name} is {ratio:.2f} times as fast as {best.name} here, but it takes more '
+                'images (--max-iter) to tell that from noise.'
+            )
     return best, [*sentences, f'The choice is {best.name}, {" ".join(_gain(rows[best]))}']
 
 
