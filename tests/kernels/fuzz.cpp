@@ -2,10 +2,14 @@
 // output. It needs no torch, so it runs under a sanitizer or an emulator. Buffers are exactly as
 // large as their contents, so that the sanitizer sees any overrun.
 #include <cstdio>
+#include <cstdlib>
 #include <deque>
+#include <numeric>
 #include <random>
+#include <utility>
 
 #include "cpu/kernels.h"
+#include "cpu/tree.h"
 
 namespace {
 
@@ -159,6 +163,141 @@ void fuzz_asap_nms() {
   detect(cpu::asap_nms, problem, size);
 }
 
+void require(bool holds, const char* claim) {
+  if (!holds) fprintf(stderr, "Not so: %s\n", claim), exit(1);
+}
+
+// The kept keys, by the rule's plain statement.
+template <class Compete>
+vector<Key> plain_nms(const vector<Box>& corners, const vector<float>& scores, const Rule& rule,
+                      size_t limit, Compete compete) {
+  const bool hard = rule.method == Method::kHard;
+  const auto box = [&](Key key) { return with_offset(corners[key_index(key)], rule.offset); };
+  vector<Key> left, kept;
+  const auto offer = [&](float score, uint32_t index) {
+    if (score >= (hard ? -infinity() : rule.min_score)) left.push_back(make_key(score, index));
+  };
+  for (uint32_t i = 0; i < scores.size(); ++i) {
+    if (is_finite(box(i))) offer(scores[i], i);
+  }
+  while (!left.empty() && kept.size() < limit) {
+    const Key best = kept.emplace_back(*std::min_element(left.begin(), left.end()));
+    for (const Key key : std::exchange(left, {})) {
+      if (key == best) continue;
+      if (!compete(key_index(best), key_index(key))) {
+        left.push_back(key);
+      } else if (const float overlap = iou(box(key), box(best)); !hard) {
+        offer(decay(key_score(key), overlap, rule), key_index(key));
+      } else if (overlap <= rule.iou_threshold) {
+        left.push_back(key);
+      }
+    }
+  }
+  return kept;
+}
+
+// Checks a kernel against plain_nms, and counts the trees that it built.
+template <class Problem, class Compete>
+int64_t check(void (*kernel)(const Problem&), Problem problem, const vector<Box>& corners,
+              const vector<float>& scores, const Rule& rule, int limit, Compete compete) {
+  vector<float> dets(5 * limit);
+  vector<int64_t> indices(limit), count(1);
+  problem.out = {limit, dets.data(), indices.data(), count.data()};
+  const int64_t before = cpu::Tree::builds;
+  kernel(problem);
+  vector<Key> kept(count[0]);
+  for (size_t i = 0; i < kept.size(); ++i) kept[i] = make_key(dets[5 * i + 4], uint32_t(indices[i]));
+  require(kept == plain_nms(corners, scores, rule, limit, compete), "NMS gives the plain result");
+  absorb(dets);
+  return cpu::Tree::builds - before;
+}
+
+// Checks an input on which NMS leaves its grid, or its passes, for a tree. Counts the trees.
+int64_t tree_case(Rule rule, int size, int limit, int classes, float field, bool with_asap = false) {
+  vector<Box> corners(size);
+  vector<float> scores(size);
+  vector<int64_t> labels(size);
+  const float unit = rule.offset ? 1 : pick({1.f, 1e-3f, 1e12f}), steps = pick({20.f, 1e6f});
+  for (int i = 0; i < size; ++i) {
+    // A fifth lie far away, which crowds the others into one cell. Some are thin, and some copies.
+    const float far = below(5) ? 0 : 3e6f * fraction();
+    const float x = far + field * fraction(), y = far + field * fraction();
+    const float longest = pick({1.f, 30.f, 30.f, 200.f});
+    const float width = longest * fraction(), height = 60 * fraction() - 1;
+    corners[i] = {spoiled(x * unit), y * unit, (x + width) * unit, spoiled((y + height) * unit)};
+    if (i > 0 && !below(8)) corners[i] = corners[below(i)];
+    scores[i] = spoiled(float(int(fraction() * steps)) / steps - 0.05f);
+    // A pile in the middle ranks makes the first guess at what a limit needs too low.
+    if (limit < size && scores[i] > 0.2f && scores[i] < 0.6f) corners[i] = {0, 0, unit, unit};
+    labels[i] = int64_t(below(classes)) << 40;
+  }
+  if (with_asap) {
+    // The same boxes as those of anchors that are not all neighbours.
+    const Box shape{-40, -40, 40, 40};
+    const int64_t step = 1;
+    double neighbors;
+    const vector<int32_t> words = cpu::neighbor_table({&shape, &step, 1, 2, 2, 0.3}, &neighbors);
+    const Lattice lattice{words.data(), 1, int(words.size()) - Lattice::kHeader};
+    vector<int64_t> anchors(size);
+    std::iota(anchors.begin(), anchors.end(), 0);
+    const AsapProblem problem{corners.data(), scores.data(), anchors.data(), size,
+                              {{lattice, 50, 0}}, 1, size, rule.iou_threshold, {}};
+    const auto compete = [&](int a, int b) {
+      return lattice.are_neighbors(site_of(a, 1, 50), site_of(b, 1, 50));
+    };
+    require(check(cpu::asap_nms, problem, corners, scores, rule, limit, compete), "ASAP uses a tree");
+  }
+  const NmsProblem problem{corners.data(), scores.data(), classes > 1 ? labels.data() : nullptr,
+                           size, -infinity(), rule, {}};
+  return check(cpu::nms, problem, corners, scores, rule, limit,
+               [&](int a, int b) { return labels[a] == labels[b]; });
+}
+
+// A grid fits these pairs of copies, but outgrows the cache.
+void check_many_pairs() {
+  const int pairs = 60000;
+  vector<Box> corners(2 * pairs);
+  vector<float> scores(2 * pairs), dets(10 * pairs);
+  vector<int64_t> indices(2 * pairs), count(1);
+  vector<Key> expected(pairs, UINT64_MAX);
+  for (int i = 0; i < 2 * pairs; ++i) {
+    const float x = float(i / 2 % 250 * 10), y = float(i / 2 / 250 * 10);
+    corners[i] = {x, y, x + 11, y + 11}, scores[i] = fraction();
+    expected[i / 2] = lesser(expected[i / 2], make_key(scores[i], i));
+  }
+  const int64_t before = cpu::Tree::builds;
+  cpu::nms({corners.data(), scores.data(), nullptr, 2 * pairs, -infinity(),
+            {Method::kHard, 0.5f, 0, 0, 0}, {2 * pairs, dets.data(), indices.data(), count.data()}});
+  require(cpu::Tree::builds == before + 1, "a grid that outgrows the cache gives way to a tree");
+  std::sort(expected.begin(), expected.end());
+  const auto is_row = [](Key key, int64_t index) { return key_index(key) == index; };
+  require(count[0] == pairs && std::equal(expected.begin(), expected.end(), indices.begin(), is_row),
+          "the better of each pair is kept");
+}
+
+void fuzz_trees() {
+  check_many_pairs();
+  const auto hard = [](float threshold, float offset = 0) {
+    return Rule{Method::kHard, threshold, 0, 0, offset};
+  };
+  for (const Rule& rule : {hard(0), hard(0.1f, 1), hard(0.95f)}) {
+    require(tree_case(rule, 5000, 5000, 1, 4000) == 1, "hard NMS uses a tree");
+  }
+  require(tree_case(hard(0.5f), 4000, 4000, 1, 1500, true) == 1, "ASAP's boxes use a tree");
+  require(tree_case(hard(0.5f), 8000, 8000, 2, 1500) == 2, "each label has a tree");
+  require(tree_case(hard(0.7f), 9000, 3000, 1, 1500) > 1, "a limit takes several trees");
+  for (const Method method : {Method::kNaive, Method::kLinear, Method::kGaussian}) {
+    for (const float min_score : {-1.f, 0.02f}) {
+      const Rule rule{method, pick({0.1f, 0.5f}), 0.5f, min_score, float(below(2))};
+      require(tree_case(rule, 2000, 2000, 1, 1000) == 1, "Soft-NMS uses a tree");
+    }
+  }
+  const Rule linear{Method::kLinear, 0, 0, 1e-3f, 0}, gentle{Method::kGaussian, 0, 50, 1e-3f, 0};
+  require(tree_case(linear, 4000, 4000, 2, 500) == 2, "each label has a tree, in Soft-NMS");
+  require(tree_case(linear, 5000, 1100, 1, 500) > 1, "a limit takes several trees, in Soft-NMS");
+  require(tree_case(gentle, 2500, 2500, 1, 5) > 1, "Soft-NMS leaves a tree that does not help");
+}
+
 void fuzz_rpn_proposals() {
   Store store;
   RpnProblem problem{};
@@ -237,4 +376,6 @@ int main() {
     for (uint32_t seed = 0; seed < 300; ++seed) engine.seed(seed), fuzz();
     printf("%s %016llx\n", name, static_cast<unsigned long long>(digest));
   }
+  digest = 0, engine.seed(0), fuzz_trees();
+  printf("trees %016llx\n", static_cast<unsigned long long>(digest));
 }

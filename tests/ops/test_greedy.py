@@ -127,3 +127,17 @@ def test_soft_nms_on_thousands_of_boxes_over_a_wide_field(device, method, thresh
     cfg |= {'sigma': 0.5, 'min_score': 0.1}
     tensors = [tensor.to(device) for tensor in (boxes, scores, torch.tensor(labels))]
     assert_suppresses(*batched_nms(*tensors, cfg), boxes, scores, cfg, labels)
+
+
+@pytest.mark.parametrize('method', ['naive', 'linear', 'gaussian'])
+@pytest.mark.parametrize('min_score', [0, 1e-3])
+def test_soft_nms_looks_past_a_pile_of_the_best_until_it_reaches_its_limit(
+    device, method, min_score
+):
+    rng = np.random.default_rng(3)
+    boxes = torch.cat([inputs.boxes(rng, 700, 'one place'), inputs.boxes(rng, 2300, 'crowds')])
+    scores = inputs.scores(rng, 3000).sort(descending=True).values
+    options = {'iou_threshold': 0.3, 'method': method, 'sigma': 0.5, 'min_score': min_score}
+    dets, kept = soft_nms(boxes.to(device), scores.to(device), **options, max_num=40)
+    assert (kept >= 700).sum() > 35
+    assert_suppresses(dets, kept, boxes, scores, {'type': 'soft_nms', **options}, limit=40)

@@ -14,6 +14,9 @@ ASAP_INLINE bool is_finite(const Box& box) {
          int(is_finite(box.y2));
 }
 
+// Any other box overlaps nothing.
+ASAP_INLINE bool is_solid(const Box& box) { return (box.x2 > box.x1) & (box.y2 > box.y1); }
+
 ASAP_INLINE float area(const Box& box) { return (box.x2 - box.x1) * (box.y2 - box.y1); }
 
 // mmcv's offset=1 counts a box's last pixel as inside it.

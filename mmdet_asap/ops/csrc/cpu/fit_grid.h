@@ -13,7 +13,7 @@ template <class Input>
 Grid fit_grid(const Input& input, const Slice& slice, int64_t limit, float t) {
   constexpr size_t kSamples = 64;
   const float cells = float(limit) / float(lesser<int64_t>(input.groups, 8)) / Grid::kKeptPerCell;
-  if (t < 0 || cells < 32) return Grid({0, 0, 1, 1}, 1, 1, t);
+  if (cells < 32) return Grid({0, 0, 1, 1}, 1, 1, t);
   float xs[kSamples], ys[kSamples], widths[kSamples], heights[kSamples];
   const size_t wanted = lesser(clamp<size_t>(slice.size / 32, 8, kSamples), slice.size);
   size_t size = 0;

@@ -11,13 +11,10 @@ namespace asap::cpu {
 
 constexpr int kChunkSize = 16;
 
-// Any other box overlaps nothing, so it needs no listing.
-ASAP_INLINE bool is_solid(const Box& box) { return (box.x2 > box.x1) & (box.y2 > box.y1); }
-
 // Unused lanes hold empty boxes, which overlap nothing.
 struct Chunk : BoxColumns<kChunkSize> {
   int32_t ids[kChunkSize];
-  int32_t size, previous, next;
+  int32_t size, next;
 };
 
 class KeptSet {
@@ -42,6 +39,9 @@ class KeptSet {
 
   // Whether groups 0 to `groups` - 1 share no list.
   bool parts(int64_t groups) const { return groups * group_span_ <= int64_t(lists_.size()); }
+
+  // Whether the lists' last chunks, which are read and written at random, outgrow the cache.
+  bool outgrows_cache() const { return lists_in_use_ > kListsInCache; }
 
   ASAP_INLINE const Chunk& chunk(int32_t number) const { return chunks_[number]; }
   ASAP_INLINE const List& list(uint32_t number) const { return lists_[number]; }
@@ -87,6 +87,7 @@ class KeptSet {
  private:
   // A box that reaches further goes to its group's extra list, which keeps memory linear.
   static constexpr int kMaxCells = 16;
+  static constexpr int kListsInCache = 16000;  // 7 MB of chunks
 
   ASAP_INLINE void append(uint32_t number, const Box& box, int32_t id) {
     List& list = lists_[number];
@@ -99,7 +100,7 @@ class KeptSet {
   void extend(List& list) {
     chunks_.reserve(num_chunks_ + 1, num_chunks_);
     chunks_[num_chunks_] = chunks_[kNone];
-    chunks_[num_chunks_].previous = list.last;
+    lists_in_use_ += list.last == kNone;
     (list.last == kNone ? list.first : chunks_[list.last].next) = num_chunks_;
     list.last = num_chunks_++;
   }
@@ -107,7 +108,7 @@ class KeptSet {
   const uint32_t cells_, group_span_;  // the span is odd, which spreads groups over the lists
   uint32_t list_mask_;
   bool has_large_ = false;
-  int32_t num_chunks_ = 1;
+  int32_t num_chunks_ = 1, lists_in_use_ = 0;
   std::vector<List> lists_;
   Buffer<Chunk> chunks_;
 };

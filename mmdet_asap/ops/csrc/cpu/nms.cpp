@@ -91,8 +91,10 @@ void multiclass_nms(const MulticlassProblem& problem) {
 }
 
 void asap_nms(const AsapProblem& problem) {
-  suppress(AnchoredBoxes{problem, problem.num_levels}, list_of(problem.scores, problem.size),
-           -infinity(), Rule{Method::kHard, problem.iou_threshold, 0, 0, 0}, problem.out);
+  const AnchoredBoxes input{problem, problem.num_levels};
+  const Source source = list_of(problem.scores, problem.size);
+  const Rule rule{Method::kHard, problem.iou_threshold, 0, 0, 0};
+  HardNms(input, source, -infinity(), rule, problem.out).run();
 }
 
 }  // namespace asap::cpu

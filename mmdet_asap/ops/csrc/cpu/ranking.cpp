@@ -154,6 +154,23 @@ Slice Ranking::next(int64_t wanted) {
   return {nullptr, 0};
 }
 
+void Ranking::append(Slice& slice, int64_t count, std::vector<Key>& keys) {
+  while (count > 0 && (slice.size > 0 || (slice = next(count)).size > 0)) {
+    const size_t size = lesser(slice.size, size_t(count));
+    const Key* first = slice.take(size);
+    keys.insert(keys.end(), first, first + size);
+    count -= int64_t(size);
+  }
+}
+
+Slice Ranking::rest() {
+  if (finished_) return {nullptr, 0};
+  finished_ = true;
+  keys_.reserve(size_t(scores_ - handed_out_ + kLanes));
+  const size_t size = harvest(0, floor_, 0);
+  return {keys_.data(), size};
+}
+
 float Ranking::choose_floor(int64_t wanted) {
   if (wanted >= scores_ / 2) return floor_;
   if (spacing_ == 0) take_samples(wanted);

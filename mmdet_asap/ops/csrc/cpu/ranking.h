@@ -1,6 +1,8 @@
 // Candidates in descending order of score, a slice at a time, so that NMS sorts only what it reads.
 #pragma once
 
+#include <vector>
+
 #include "core/key.h"
 #include "core/problems.h"
 #include "cpu/buffer.h"
@@ -22,6 +24,12 @@ struct Source {
 struct Slice {
   const Key* keys;
   size_t size;
+
+  // Removes the first keys, and returns them.
+  const Key* take(size_t count) {
+    keys += count, size -= count;
+    return keys - count;
+  }
 };
 
 class Ranking {
@@ -31,6 +39,14 @@ class Ranking {
 
   // The next candidates, about `wanted` of them, valid until the next call. None at the end.
   Slice next(int64_t wanted);
+
+  // Moves up to `count` keys to the end of `keys`: from `slice`, and then from the next ones.
+  void append(Slice& slice, int64_t count, std::vector<Key>& keys);
+
+  // All that are left, in no order. For one source with no quota.
+  Slice rest();
+
+  bool finished() const { return finished_; }
 
  private:
   float choose_floor(int64_t wanted);
