@@ -8,7 +8,7 @@ from mmdet.registry import MODELS
 from mmdet_asap import demo as weights
 from mmdet_asap import ops
 from mmdet_asap.analysis import timing
-from mmdet_asap.analysis.nms import cases, masks, peers, recording, workloads
+from mmdet_asap.analysis.nms import cases, growth, masks, peers, recording, workloads
 from mmdet_asap.analysis.nms.run import _PARTS
 from mmdet_asap.cli import benchmark as command
 from mmdet_asap.models import ProposalNMS
@@ -22,6 +22,7 @@ SMALL = ['--max-iter', 2, '--repeat-num', 1, '--sizes', 10, 400, '--classes', 7]
 def short_turns(monkeypatch):
     monkeypatch.setattr(timing, '_TURN', 1e-9)
     monkeypatch.setattr(masks, '_SIZES', [(60, 80)])
+    monkeypatch.setattr(growth, '_LEVELS', [(6, 8)])
 
 
 def test_every_part_runs_on_the_demo_and_gives_stocks_results(tmp_path):

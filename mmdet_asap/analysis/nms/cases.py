@@ -125,11 +125,11 @@ class Cases:
         inputs = self._boxes(few)
         for method in ('linear', 'gaussian'):
             plain = [own[:2] for own in inputs]
-            rivals = _versus(mmcv.ops.soft_nms, ops.soft_nms, plain, 0.5, method=method)
+            rivals = versus(mmcv.ops.soft_nms, ops.soft_nms, plain, 0.5, method=method)
             yield Case(f'soft_nms, {method}, {few:,} boxes', rivals)
         labelled = [(boxes, scores, ids % 5) for boxes, scores, ids in inputs]
         cfg = dict(type='nms', iou_threshold=0.5)
-        rivals = _versus(mmcv.ops.batched_nms, ops.batched_nms, labelled, cfg)
+        rivals = versus(mmcv.ops.batched_nms, ops.batched_nms, labelled, cfg)
         yield Case(f'batched_nms, 5 labels, {few:,} boxes', rivals)
         logits = [image['rpn'][0][0] for image in self._rpns[0][0].images]
         count = min(1000, *(maps.numel() for maps in logits))
@@ -196,7 +196,7 @@ class Cases:
 
     def _nms_case(self, size: int, limit: int | None, series: str) -> Case:
         inputs = [own[:2] for own in self._boxes(size)]
-        rivals = _versus(mmcv.ops.nms, ops.nms, inputs, _IOU, max_num=limit or -1)
+        rivals = versus(mmcv.ops.nms, ops.nms, inputs, _IOU, max_num=limit or -1)
         for name in self.peers:
             rivals[name] = [PEERS[name](own[0], own[1], _IOU, limit or size) for own in inputs]
         name = f'{size:,} boxes, ' + (f'at most {limit:,} kept' if limit else 'no limit')
@@ -206,7 +206,7 @@ class Cases:
         floor, classes = 1e-4, inputs[0][1].shape[1] - 1
         settings = (floor, dict(type=kind, iou_threshold=0.5), _LIMIT)
         stock, ours = stock_multiclass_nms, ops.multiclass_nms
-        rivals = _versus(stock, ours, inputs, *settings, return_inds=True)
+        rivals = versus(stock, ours, inputs, *settings, return_inds=True)
         for name in self.peers:
             if name in CLASS_PEERS and inputs[0][0].shape[1] == 4:
                 peer = CLASS_PEERS[name]
@@ -236,7 +236,7 @@ class Cases:
         return Case(f'asap_nms, {size:,} boxes, {kept}', rivals)
 
 
-def _versus(
+def versus(
     stock: Any, ours: Any, inputs: Sequence[Sequence[Tensor]], *settings: Any, **options: Any
 ) -> dict[str, list[Call]]:
     return {

@@ -11,6 +11,7 @@ from mmdet_asap.analysis.agreement import agreement
 from mmdet_asap.analysis.inputs import Inputs, choose
 from mmdet_asap.analysis.nms import peers
 from mmdet_asap.analysis.nms.cases import FLOOR, Case, Cases
+from mmdet_asap.analysis.nms.growth import growth_cases
 from mmdet_asap.analysis.nms.masks import mask_cases
 from mmdet_asap.analysis.nms.pooling import pooling_cases
 from mmdet_asap.analysis.nms.recording import Recording, record
@@ -70,6 +71,9 @@ _PARTS = {
     'ops': Part(Cases.ops, 'The other ops', _RPN),
     'threads': Part(Cases.threads, 'Proposals for a batch, by threads', f'{_RPN}, on the CPU'),
     'scattered': Part(Cases.scattered, 'nms on scattered boxes', ''),
+    'growth': Part(
+        lambda cases: growth_cases(cases.sizes, cases.device), 'Large and awkward inputs', ''
+    ),
 }
 
 
