@@ -88,7 +88,8 @@ def remove_compilers(monkeypatch):
     monkeypatch.setenv('PATH', '')
     for name in ('CXX', 'CUDA_HOME', 'CUDA_PATH'):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(nvcc, '_USUAL_HOME', os.devnull)
+    monkeypatch.setattr(nvcc, 'USUAL_HOME', os.devnull)
+    monkeypatch.setattr(nvcc, '_major', lambda: 12)  # for which pip has none
 
 
 def test_a_build_leaves_one_library_which_loads_with_no_compiler(monkeypatch, tmp_path):
