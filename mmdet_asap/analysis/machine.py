@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -28,7 +29,7 @@ def choose_device(name: str | None) -> torch.device:
     return device
 
 
-def describe(device: torch.device) -> dict[str, str]:
+def describe(device: torch.device, libraries: Iterable[str] = packages.STACK) -> dict[str, str]:
     build.load()
     return {
         'device': torch.cuda.get_device_name(device) if device.type == 'cuda' else 'cpu',
@@ -38,7 +39,7 @@ def describe(device: torch.device) -> dict[str, str]:
         'instruction set': build.describe()['instruction set'],
         'Python': platform.python_version(),
         'mmdet_asap': __version__,
-        **packages.versions(),
+        **packages.versions(libraries),
     }
 
 

@@ -61,6 +61,11 @@ def race(
     return timings
 
 
+def rounds_in(seconds: float) -> int:
+    """How many rounds give a fast rival about that long."""
+    return max(1, round(seconds / _TURN))
+
+
 def _turn(calls: Sequence[Call], device: torch.device) -> tuple[float, int]:
     start, seconds, count = clock(device), 0.0, 0
     while seconds < _TURN:

@@ -15,6 +15,7 @@ _COMMANDS = {
     'test': 'evaluate a detector',
     'train': 'train a detector',
     'benchmark': 'measure speed and accuracy against stock',
+    'kernels': 'check and time the CUDA kernels, and write a report',
     'rescore': 'train or apply a contextual rescorer',
 }
 

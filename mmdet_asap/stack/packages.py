@@ -14,7 +14,7 @@ PIP = (sys.executable, '-m', 'pip', '--disable-pip-version-check')
 # Later releases have no pkg_resources, which mmcv's build and mmengine's `mmdet::` configs import.
 SETUPTOOLS = 'setuptools<82'
 _FRAMEWORKS = {'torch': 'torch==2.13.0', 'mmengine': 'mmengine', 'mmdet': 'mmdet==3.3.0'}
-_STACK = ('torch', 'mmengine', 'mmcv', 'mmcv.ops', 'mmdet')
+STACK = ('torch', 'mmengine', 'mmcv', 'mmcv.ops', 'mmdet')
 
 
 def pip(*arguments: str) -> None:
@@ -68,7 +68,7 @@ def ensure_config_lookup() -> None:
         pip('install', SETUPTOOLS)
 
 
-def versions(names: Iterable[str] = _STACK) -> dict[str, str]:
+def versions(names: Iterable[str] = STACK) -> dict[str, str]:
     """Imports the stack, as a run would."""
     found = {}
     for name in names:

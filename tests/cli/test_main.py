@@ -14,11 +14,11 @@ def test_help_needs_no_stack():
 import contextlib, sys
 from mmdet_asap.cli.main import main
 sys.modules.update(dict.fromkeys(['torch', 'mmengine', 'mmcv', 'mmdet']))
-for command in ['--version', 'setup', 'demo', 'test', 'train', 'benchmark', 'rescore']:
+for command in ['--version', 'setup', 'demo', 'test', 'train', 'benchmark', 'kernels', 'rescore']:
     with contextlib.suppress(SystemExit):
         main([command, '--help'])
 """
-    assert run(sys.executable, '-c', script).count('usage: ') == 6
+    assert run(sys.executable, '-c', script).count('usage: ') == 7
 
 
 def test_a_missing_framework_points_to_setup(capsys, monkeypatch):

@@ -4,6 +4,7 @@ Each call of an op is also made on the CPU, and must give the same bits.
 """
 
 import functools
+import re
 import zlib
 
 import pytest
@@ -16,6 +17,12 @@ from tests.cuda import emulation
 
 # Their references take a minute under the sanitizer. test_kernels.py covers their sizes.
 LARGE = ['thousands_of_boxes', 'of_12000_candidates', 'no_hidden_cap']
+
+
+def pytest_ignore_collect(collection_path):
+    """The other files may import mmdet, which is slow or missing."""
+    if collection_path.match('test_*.py'):
+        return not re.search(r'def test_\w+\([^)]*\bdevice\b', collection_path.read_text()) or None
 
 
 def pytest_collection_modifyitems(items):

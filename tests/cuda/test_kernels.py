@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from mmdet_asap.analysis.kernels import workloads
 from mmdet_asap.ops import asap_nms, neighbor_table, nms, rpn_proposals, select, soft_nms
 from mmdet_asap.ops.runtime import nvcc
-from tests.cuda import benchmark, emulation
+from mmdet_asap.ops.runtime.self_check import moved
+from tests.cuda import emulation
 from tests.cuda.against_cpu import against_cpu  # noqa: F401
 from tests.ops import inputs
 
@@ -76,10 +78,11 @@ def test_200_000_boxes(device):
         assert len(soft_nms(boxes, scores, min_score=0.05)[1]) >= 300
 
 
-@pytest.mark.parametrize('setting', benchmark.SETTINGS)
+@pytest.mark.parametrize('setting', workloads.RPNS)
 def test_the_benchmarks_settings(device, setting):
-    stage = benchmark.Stage(setting, device)
-    assert stage.ours(0.3).counts.item() == stage.max_per_img
+    workload = workloads.Proposals(setting, 0.3)
+    found = workload.ours(*moved(workload.inputs, device))
+    assert found.counts.item() == workload.setting.max_per_img
 
 
 @pytest.mark.parametrize(('batch', 'levels'), [(66, 1), (2, 16)])

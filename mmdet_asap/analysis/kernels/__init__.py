@@ -1,0 +1,1 @@
+"""`mmdet-asap kernels`. Unlike the other benchmarks, it needs only torch."""
