@@ -74,6 +74,8 @@ def model_config(name: str) -> Any:
             section['teacher_ckpt'] = None
         if section.get('type') == 'AppearanceFreeLink':
             section['checkpoint'] = None
+        if section.get('use_torchvision'):  # mmcv's own RoIAlign gives the same
+            section['use_torchvision'] = False
         if section.get('type') == 'MMSyncBN':  # it needs a process group
             section['type'] = 'BN'
     return model

@@ -16,6 +16,7 @@ from mmdet_asap.analysis.heads import find_heads
 from mmdet_asap.analysis.timing import Call
 from mmdet_asap.errors import InputError
 from mmdet_asap.hosts.mmdet import settings_of
+from mmdet_asap.hosts.mmdet.gamma import asap_config
 from mmdet_asap.hosts.mmdet.heads import accelerate_heads
 from mmdet_asap.hosts.mmdet.methods import needs_our_stage
 from mmdet_asap.stages import ProposalSettings, proposal_work
@@ -43,9 +44,9 @@ class Setting:
     def nms(self, iou_threshold: float) -> dict[str, Any]:
         if self.method == 'MaxPool':
             return dict(type='MaxPoolNMS', alpha=self.alpha, multi_scale=self.multi_scale)
-        if self.method == 'ASAP':
+        if self.gamma is not None:
             strided = {'strided_above': self.strided_above} if self.strided_above else {}
-            return dict(type='ASAPNMS', iou_threshold=iou_threshold, gamma=self.gamma, **strided)
+            return asap_config(dict(iou_threshold=iou_threshold, **strided), self.gamma)
         return dict(type='nms', iou_threshold=iou_threshold)
 
 
@@ -114,7 +115,10 @@ class ProposalStage:
         return [] if work is None else work[0].tolist()
 
     def candidates(self, maps: Maps, meta: dict[str, Any], count: int) -> list[tuple[Tensor, ...]]:
-        """For each level, the boxes, logits, anchors and anchor ids of its `count` best."""
+        """For each level, the boxes, logits, anchors and anchor ids of its `count` best.
+
+        MMDetection's code makes them, as they are the input of both stock's NMS and ours.
+        """
         sizes = [level.shape[2:] for level in maps[0]]
         priors = self.stock.prior_generator.grid_priors(sizes, device=maps[0][0].device)
         levels, first = [], 0

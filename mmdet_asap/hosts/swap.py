@@ -6,6 +6,8 @@ The new class is the module's own with mixins in front. Nothing is added to the 
 import functools
 from typing import Any
 
+from torch import nn
+
 
 class Swapped:
     """The base of the classes that `swap` makes."""
@@ -38,7 +40,10 @@ def swapped_class(stock: type, *mixins: type) -> type:
     if not mixins:
         return stock
     members = {'_made_from': (stock, *mixins), '__module__': __name__}
-    return type(f'Accelerated{stock.__name__}', (Swapped, *reversed(mixins), stock), members)
+    # mmengine's `init_cfg` finds a layer by the names of its class and its direct bases.
+    parents = [base for base in stock.__bases__ if issubclass(base, nn.Module)]
+    bases = Swapped, *reversed(mixins), stock, *parents
+    return type(f'Accelerated{stock.__name__}', bases, members)
 
 
 def new_module(stock: type, *mixins: type) -> Any:

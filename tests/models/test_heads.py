@@ -329,3 +329,13 @@ def test_a_trace_follows_the_number_of_boxes(kind):
     traced = torch.jit.trace(boxes, first, check_trace=False)
     assert len(boxes(*first)) != len(boxes(*second))
     torch.testing.assert_close(traced(*second), boxes(*second))
+
+
+def test_init_cfg_still_finds_mmcvs_layers():
+    stock = dense_head('GARetinaHead', **GUIDED)
+    ours = accelerate(copy.deepcopy(stock))
+    assert type(ours.retina_reg) is not type(stock.retina_reg)
+    for head in (stock, ours):
+        torch.manual_seed(0)
+        head.init_weights()
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)

@@ -19,14 +19,15 @@ def set_gamma(model: nn.Module, gamma: float) -> list[str]:
     for path, head in model.named_modules():
         if isinstance(head, RPNMixin) and head.test_cfg is not None:
             old = head.test_cfg
-            new = _edited(old, nms=_asap_config(old['nms'], gamma))
+            new = _edited(old, nms=asap_config(old['nms'], gamma))
             settings_of(head, new)
             _replace_config(model, old, new)
             paths.append(path)
     return paths
 
 
-def _asap_config(nms_cfg: Any, gamma: float) -> ConfigDict:
+def asap_config(nms_cfg: Any, gamma: float) -> ConfigDict:
+    """ASAP-NMS in place of `nms_cfg`, at the same IoU threshold."""
     threshold = either_threshold(nms_cfg.get('iou_threshold'), nms_cfg.get('iou_thr'))
     threshold = _USUAL_IOU if threshold is None else threshold
     placement = {key: nms_cfg[key] for key in ('strided_above',) if key in nms_cfg}

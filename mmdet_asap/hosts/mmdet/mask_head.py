@@ -32,7 +32,7 @@ class MaskHeadMixin(StageMixin):
     ) -> Tensor:
         settings = self.settings_or_warning(rcnn_test_cfg) if bboxes.is_cpu else None
         if settings is not None:
-            x, y = bboxes.new_tensor(img_meta['scale_factor']).tolist()
+            x, y = bboxes.new_tensor(img_meta['scale_factor'][:2]).tolist()
             height, width = img_meta['ori_shape'][:2]
             boxes = bboxes / bboxes.new_tensor([x, y, x, y]) if rescale else bboxes
             size = (height, width) if rescale else (round(height * y), round(width * x))
