@@ -4,6 +4,7 @@ Each call of an op is also made on the CPU, and must give the same bits.
 """
 
 import functools
+import gc
 import re
 import zlib
 
@@ -26,6 +27,7 @@ def pytest_ignore_collect(collection_path):
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # or each collection walks all of torch, and copies a forked test's pages
     items[:] = filter(is_wanted, items)
 
 
@@ -51,7 +53,6 @@ def against_cpu(request, monkeypatch):
         seed = zlib.crc32(request.node.name.encode()) >> 8
         emulation.configure(seed, multiprocessors=1 + seed % 3)
     else:
-        status = cuda.status()  # kernels that fail its check are tested all the same
-        assert hasattr(torch.ops.mmdet_asap_cuda, 'enable'), status
+        cuda.load()  # kernels that would fail their check are tested all the same
     for name in cuda_ops():
         monkeypatch.setitem(dispatch._ops, name, functools.partial(compared, name))

@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
-from mmdet_asap.ops.runtime import nvcc
+from mmdet_asap.ops.runtime import nvcc, toolchain
 from mmdet_asap.ops.runtime.toolchain import SOURCES
+from tests.cuda import emulation
 
 pytestmark = pytest.mark.skipif(
     not nvcc.find(), reason='no nvcc: the CUDA sources are not compiled'
@@ -31,6 +32,11 @@ def test_a_kernel_compiles_without_warnings_or_unsafe_instructions(source, tmp_p
         assert 'ld.global.nc' not in ptx  # which would miss other blocks' writes
 
 
-def test_the_binding_fits_torchs_headers_and_the_kernels_declarations(tmp_path):
-    flags = ['-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE', '-Xcompiler=-fsyntax-only,-Wall,-Werror']
-    succeeds([*nvcc.compile_binding(), *flags, '-o', tmp_path / 'binding.o'])
+def test_the_binding_fits_torchs_cuda_headers(tmp_path, monkeypatch):
+    """All ops use those through on_cuda.h, so one will do. The emulation compiles the rest."""
+    one = [SOURCES / 'binding/any_device/select.h']
+    monkeypatch.setattr(toolchain, 'op_bindings', lambda device: one)
+    (tmp_path / 'torch').symlink_to(emulation.HERE / 'torch')
+    flags = ['-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE', f'-I{tmp_path}', '-o', tmp_path / 'binding.o']
+    strict = '-Xcompiler=-fsyntax-only,-Wall,-Wno-unused-function,-Werror'
+    succeeds([*nvcc.compile_binding(), strict, *flags])

@@ -17,9 +17,6 @@ def test_the_emulated_kernels_pass(tmp_path):
     build.load()
     library = build.compile_library(tmp_path, emulation.recipe())
     tests = ['tests/ops', 'tests/cuda/test_kernels.py', 'tests/cuda/emulation/checks.py']
-    tests += [
-        '--ignore=tests/ops/test_against_stock.py'
-    ]  # none has a device, and mmdet loads slowly
     # With only Python's output captured, a sanitizer's report is not lost with the process.
     flags = ['-q', '--capture=sys', '-p', 'no:cacheprovider', '-p', 'tests.cuda.against_cpu']
     done = subprocess.run(

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from mmdet_asap.ops import nms
-from mmdet_asap.ops.runtime import build, cuda, nvcc, self_check
-from mmdet_asap.ops.runtime.declarations import cuda_ops
+from mmdet_asap.ops.runtime import cuda, nvcc, self_check
 from mmdet_asap.ops.runtime.self_check import identical, moved
 
 if not (torch.cuda.is_available() and nvcc.find()):
@@ -23,13 +22,13 @@ with torch.cuda.graph(torch.cuda.CUDAGraph()):
 """
 
 
-@pytest.fixture(params=cuda_ops())
+@pytest.fixture(params=self_check.cases(), ids=lambda case: case[0])
 def case(request):
     """An op, its arguments on the CPU, and its result there."""
-    build.load()
-    assert cuda.has_kernel(request.param, torch.device('cuda')), cuda.status()
-    op, arguments = getattr(torch.ops.mmdet_asap, request.param), dict(self_check.cases())
-    return op, arguments[request.param], op(*arguments[request.param])
+    name, arguments = request.param
+    assert cuda.obstacle(name, torch.device('cuda')) is None
+    op = getattr(torch.ops.mmdet_asap, name)
+    return op, arguments, op(*arguments)
 
 
 def test_a_graph_replays_an_op(case):

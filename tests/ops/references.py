@@ -12,9 +12,11 @@ def array(tensor):
 
 @np.errstate(all='ignore')
 def iou(box, others):
-    sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
-    shared = np.maximum(sides, 0).prod(1)
-    areas = (others[:, 2:] - others[:, :2]).prod(1)
+    left, top, right, bottom = others.T  # numpy is slow on rows of two
+    widths = np.minimum(box[2], right) - np.maximum(box[0], left)
+    heights = np.minimum(box[3], bottom) - np.maximum(box[1], top)
+    shared = np.maximum(widths, 0) * np.maximum(heights, 0)
+    areas = (right - left) * (bottom - top)
     ratio = shared / ((box[2:] - box[:2]).prod() + areas - shared)
     return np.where((shared >= np.finfo(F32).tiny) & (ratio > 0), ratio, 0)
 

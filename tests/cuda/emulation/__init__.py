@@ -32,7 +32,7 @@ def recipe():
     binding = [
         *compiler,
         *toolchain.binding_flags(),
-        '-O0',
+        *('-O0', '-Wall', '-Werror'),
         '-include',
         str(HERE / 'cpu_as_cuda.h'),
     ]
@@ -71,6 +71,10 @@ def load():
 
 def configure(seed, multiprocessors, removed_barrier=''):
     load().configure_emulation(seed, multiprocessors, removed_barrier.encode())
+
+
+def stops(place=''):
+    return load().emulated_stops(place.encode())
 
 
 def variable(name):

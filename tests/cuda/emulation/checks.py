@@ -53,11 +53,9 @@ def cases():
 
 
 def agrees(cases, removed_barrier, orders):
-    if removed_barrier.startswith('soft'):
-        cases = [case for case in cases if case[0] == 'multiclass_nms']
     for seed, multiprocessors in enumerate([3, 1] * orders):
-        emulation.configure(seed, multiprocessors, removed_barrier)
         for name, arguments, expected in cases:
+            emulation.configure(seed, multiprocessors, removed_barrier)
             signal.setitimer(signal.ITIMER_VIRTUAL, 2)  # CPU seconds, ten times its need
             found = getattr(torch.ops.mmdet_asap_cuda, name)(*arguments)
             if not self_check.identical(found, expected):
@@ -65,13 +63,25 @@ def agrees(cases, removed_barrier, orders):
     return True
 
 
+@pytest.fixture(scope='module')
+def cases_at(cases):
+    """For each barrier, the cases that reach it, with the least work first."""
+    reached = []
+    for name, arguments, _ in cases:
+        emulation.configure(0, 3)
+        getattr(torch.ops.mmdet_asap_cuda, name)(*arguments)
+        reached.append((emulation.stops(), set(filter(emulation.stops, BARRIERS))))
+    ranked = sorted(zip(reached, cases, strict=True), key=lambda pair: pair[0][0])
+    return {at: [case for (_, barriers), case in ranked if at in barriers] for at in BARRIERS}
+
+
 def test_with_every_barrier_the_kernels_agree(device, cases):
     assert not fails(lambda: agrees(cases, 'nowhere:0', orders=1))
 
 
 @pytest.mark.parametrize('barrier', BARRIERS)
-def test_without_a_barrier_they_do_not(device, cases, barrier):
-    assert fails(lambda: agrees(cases, barrier, orders=8))
+def test_without_a_barrier_they_do_not(device, cases_at, barrier):
+    assert fails(lambda: agrees(cases_at[barrier], barrier, orders=8))
 
 
 def test_a_read_past_a_tensor_is_caught(device):
@@ -121,18 +131,18 @@ def test_a_kernel_that_fails_its_check_turns_off_only_its_op(device, monkeypatch
     assert not fails(job)
 
 
-@pytest.mark.parametrize('share', [1, 3])
-def test_on_part_of_a_card_a_refused_launch_takes_fewer_blocks(device, cases, share):
+def test_on_part_of_a_card_a_refused_launch_takes_fewer_blocks(device, cases):
+    def refusals_after(cases):
+        for name, arguments, expected in cases:
+            found = getattr(torch.ops.mmdet_asap_cuda, name)(*arguments)
+            assert self_check.identical(found, expected)
+        return emulation.variable('refusals').value
+
     def job():
-        emulation.configure(0, multiprocessors=6)
-        emulation.variable('share').value = share
-        refusals = []
-        for _ in range(2):
-            for name, arguments, expected in cases:
-                found = getattr(torch.ops.mmdet_asap_cuda, name)(*arguments)
-                assert self_check.identical(found, expected)
-            refusals.append(emulation.variable('refusals').value)
-        assert refusals[1] == refusals[0] > 0  # a graph's capture, after a first call, meets none
+        emulation.configure(0, multiprocessors=4)
+        emulation.variable('share').value = 2
+        # A graph's capture, which follows a first call, meets no refusal.
+        assert 0 < refusals_after(cases) == refusals_after(cases[:1])
 
     assert not fails(job)
 

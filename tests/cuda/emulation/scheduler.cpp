@@ -5,6 +5,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <numeric>
 #include <random>
@@ -51,6 +52,7 @@ std::minstd_rand random_bits;
 int num_multiprocessors = 3;
 std::string removed_barrier;
 bool partial_mask = false;
+std::map<const char*, int64_t> stops;  // of whole warps, at each site
 
 // noipa keeps the compiler from assuming what these leave alone.
 [[gnu::noipa]] void jump(Context& to) { __builtin_longjmp(to.registers, 1); }
@@ -106,6 +108,7 @@ Stop run_warp(unsigned warp) {
       transfer(scheduler, current->context);
       return current->stop;
     });
+    ++stops[stop.site];
     if (stop.scope > kWarpBarrier) return stop;
     for (unsigned lane = 0; lane < kLanes; ++lane) lane_values[lane] = lanes[lane]->value;
   }
@@ -119,15 +122,14 @@ Stop run_block(unsigned block) {
   }
 }
 
-bool is_removed(std::string_view site) {
-  const size_t size = removed_barrier.size();
-  return size > 0 && site.size() >= size && site.substr(site.size() - size) == removed_barrier;
+bool ends_with(std::string_view site, std::string_view end) {
+  return site.size() >= end.size() && site.substr(site.size() - end.size()) == end;
 }
 
 }  // namespace
 
 const uint64_t* wait(Scope scope, const char* site, uint64_t value) {
-  if (!removed_barrier.empty() && is_removed(site)) return nullptr;
+  if (!removed_barrier.empty() && ends_with(site, removed_barrier)) return nullptr;
   current->stop = {scope, site};
   current->value = value;
   transfer(current->context, scheduler);
@@ -176,4 +178,14 @@ extern "C" [[gnu::visibility("default")]] void configure_emulation(int seed, int
   emulation::random_bits.seed(seed + 1);
   emulation::num_multiprocessors = multiprocessors;
   emulation::removed_barrier = removed;
+  emulation::stops.clear();
+}
+
+// How often a warp has stopped at a "file:line" since then. With an empty one: anywhere.
+extern "C" [[gnu::visibility("default")]] int emulated_stops(const char* place) {
+  int64_t total = 0;
+  for (const auto& [site, count] : emulation::stops) {
+    if (emulation::ends_with(site, place)) total += count;
+  }
+  return int(total);
 }
