@@ -27,6 +27,7 @@ def roi_align(
     roi_scale_factor: float | None = None,
     channels_last: bool = False,
     dtype: torch.dtype = torch.float32,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Pools (N, C, h, w) features, as MMDetection's SingleRoIExtractor does with mmcv's RoIAlign.
 
@@ -45,6 +46,7 @@ def roi_align(
         roi_scale_factor: Scales each RoI about its centre, once its level is chosen.
         channels_last: The result's layout.
         dtype: The result's type, float32 or bfloat16. Sums are in float32 for both.
+        out: A CPU tensor of the result's shape, type and layout, to fill and return.
     """
     maps = as_levels('maps', maps)
     rois = as_tensor('rois', rois, maps[0], width=5)
@@ -58,8 +60,7 @@ def roi_align(
     sides = [as_whole('output_size', side) for side in _listed(output_size)]
     if len(sides) not in (1, 2):
         raise InputError(f'output_size has {len(sides)} numbers: pass one, or height and width.')
-    return _roi_align(
-        rois,
+    arguments = (
         maps,
         rois,
         [_scale('strides', stride) for stride in _listed(strides)],
@@ -72,6 +73,12 @@ def roi_align(
         bool(as_whole('channels_last', channels_last)),
         dtype == torch.bfloat16,
     )
+    if out is None:
+        return _roi_align(rois, *arguments)
+    if not (isinstance(out, Tensor) and out.is_cpu):
+        raise InputError('out is not a CPU tensor: leave it out.')
+    _roi_align_into(rois, out, *arguments)
+    return out
 
 
 def _listed(value: Any) -> Any:
@@ -98,3 +105,4 @@ def _fake(
 
 
 _roi_align = declare('roi_align', _fake)
+_roi_align_into = declare('roi_align_into', lambda *arguments: None)

@@ -29,6 +29,7 @@ def pool(
     rois: Tensor,
     settings: PoolingSettings,
     scale_factor: float | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Contiguous (R, C, *output_size) features in the maps' type.
 
@@ -36,6 +37,7 @@ def pool(
         maps: (B, C, H, W) for the finest levels, in any layout.
         rois: (R, 5) rows of image index and corners.
         scale_factor: scales each RoI about its centre, once its level is chosen.
+        out: where to write the result, for maps in fp32 or bf16.
     """
     dtype = maps[0].dtype
     return roi_align(
@@ -48,4 +50,5 @@ def pool(
         settings.finest_scale,
         roi_scale_factor=scale_factor,
         dtype=dtype if dtype == torch.bfloat16 else torch.float32,
+        out=out,
     ).to(dtype)

@@ -2,7 +2,9 @@
 
 import copy
 import io
+import mmap
 import pickle
+from collections import deque
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from torch import nn
 from mmdet_asap import accelerate
 from mmdet_asap.hosts import network
 from mmdet_asap.hosts.mmdet.network import prepare_network
-from mmdet_asap.hosts.network import weights
+from mmdet_asap.hosts.network import pages, weights
 from tests.hosts.small_models import (
     PRECISIONS,
     TYPES,
@@ -159,6 +161,17 @@ def test_a_second_call_changes_only_the_precision():
     accelerate(model, network='fp32')
     assert [type(module) for module in model.modules()] == classes
     assert_same(detect(model), detect(accelerate(trained(), network='fp32')))
+
+
+@each_precision
+def test_large_maps_and_pooled_rois_share_their_memory(precision, monkeypatch):
+    model = accelerate(trained('greedy_cascade_rcnn'), network=precision)
+    expected = detect(model)
+    monkeypatch.setattr(pages, '_LARGE', 1)
+    monkeypatch.setattr(pages, '_idle', deque(mmap.mmap(-1, 1 << 22) for _ in range(99)))
+    with Calls() as calls:
+        assert_close(detect(model), expected, precision)
+    assert len(calls.inputs('roi_align_into')) == 3
 
 
 def test_a_cpu_without_bf16_says_so_and_uses_fp32(monkeypatch):

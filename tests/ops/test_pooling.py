@@ -130,6 +130,16 @@ def test_the_result_has_the_layout_and_type_asked_for(layout, dtype):
     assert result.dtype == dtype and torch.equal(result, pool(maps, rois).to(dtype))
 
 
+def test_out_is_filled_or_refused():
+    maps, rois = pyramid(), some_rois()
+    expected = roi_align(maps, rois, STRIDES)
+    out = torch.full_like(expected, math.nan)
+    assert roi_align(maps, rois, STRIDES, out=out) is out and out.equal(expected)
+    for wrong in (out[1:], out.bfloat16(), out.mT, out.to('meta'), out.numpy()):
+        with pytest.raises(InputError, match='^out '):
+            roi_align(maps, rois, STRIDES, out=wrong)
+
+
 def test_two_threads_give_the_same_bits():
     maps, rois, before = pyramid(80), some_rois(600), torch.get_num_threads()
     results = []

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from mmcv.ops import RoIAlign
 from mmdet.models import SingleRoIExtractor
 from torch import Tensor
 
 from ...errors import InputError
 from ...ops.arguments import check_positive
+from ...ops.runtime.dispatch import can_read
 from ...stages import PoolingSettings, can_pool, pool
+from ..network.pages import idle_empty
 from ..swap import stock_class
 from .mixin import StageMixin, warn_of_stock
 
@@ -18,8 +21,10 @@ class _PoolingMixin(StageMixin):
     def _pooled(self, maps: Sequence[Tensor], rois: Tensor, scale_factor: Any) -> Tensor | None:
         """None if mmcv's op must run."""
         settings = self.settings_or_warning(None) if can_pool(maps) else None
+        if settings is None:
+            return None
         try:
-            return None if settings is None else pool(maps, rois, settings, scale_factor)
+            return pool(maps, rois, settings, scale_factor, _room(maps[0], rois, settings))
         except InputError as error:
             warn_of_stock(error)
             return None
@@ -58,6 +63,13 @@ class RoIAlignMixin(_PoolingMixin):
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:
         pooled = self._pooled([input], rois, None)
         return super().forward(input, rois) if pooled is None else pooled  # type: ignore[misc]
+
+
+def _room(finest: Tensor, rois: Tensor, settings: PoolingSettings) -> Tensor | None:
+    """Memory that a prepared network has left idle. It needs no page faults."""
+    if not can_read(rois) or finest.dtype == torch.float16:
+        return None
+    return idle_empty((len(rois), finest.shape[1], *settings.output_size), finest.dtype)
 
 
 def _read_layer(layer: Any) -> tuple[float, tuple[tuple[int, int], int, bool]]:

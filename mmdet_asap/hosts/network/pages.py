@@ -14,8 +14,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_LARGE = 24 << 20  # bytes. malloc mostly reuses smaller blocks.
-_idle: deque[mmap.mmap] = deque(maxlen=3)  # as many as an FPN holds at once
+_LARGE = 20 << 20  # bytes. malloc mostly reuses smaller blocks.
+_idle: deque[mmap.mmap] = deque(maxlen=4)  # as many as an FPN holds at once
 
 
 def large_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
@@ -28,6 +28,14 @@ def large_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
     view = memoryview(block := _take(size))
     weakref.finalize(view, _idle.append, block).atexit = False
     return torch.frombuffer(view, dtype=dtype, count=count).view(shape)
+
+
+def idle_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
+    """As `large_empty`, but only where that takes no more memory."""
+    with contextlib.suppress(IndexError):
+        if len(_idle[-1]) >= math.prod(shape) * dtype.itemsize:
+            return large_empty(shape, dtype)
+    return None
 
 
 def release() -> None:

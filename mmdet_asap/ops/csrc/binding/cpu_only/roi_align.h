@@ -44,8 +44,9 @@ void read_pyramid(TensorList maps, Floats strides, Arguments& arguments,
   }
 }
 
-Tensor roi_align(TensorList maps, const Tensor& rois, Floats strides, int64_t height, int64_t width,
-                 int64_t sampling_ratio, bool aligned, double finest_scale,
+// Allocates the result if `out` is undefined.
+Tensor pool_rois(Tensor out, TensorList maps, const Tensor& rois, Floats strides, int64_t height,
+                 int64_t width, int64_t sampling_ratio, bool aligned, double finest_scale,
                  c10::optional<double> roi_scale_factor, bool channels_last, bool bfloat16) {
   TORCH_CHECK_VALUE(rois.dim() == 2 && rois.size(1) == 5, "rois has shape ", rois.sizes(),
                     ": pass (N, 5) rows of image index, x1, y1, x2, y2.");
@@ -59,12 +60,17 @@ Tensor roi_align(TensorList maps, const Tensor& rois, Floats strides, int64_t he
   Arguments arguments(rois);
   cpu::RoiAlignProblem problem;
   read_pyramid(maps, strides, arguments, problem);
-  const Tensor out(at::detail::empty_cpu(
-      {rois.size(0), maps[0].size(1), height, width}, bfloat16 ? at::kBFloat16 : at::kFloat,
-      /*pin_memory=*/false,
-      channels_last ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous));
+  const std::vector<int64_t> shape{rois.size(0), maps[0].size(1), height, width};
+  const auto type = bfloat16 ? at::kBFloat16 : at::kFloat;
+  const auto layout = channels_last ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous;
+  if (!out.defined()) {
+    out = Tensor(at::detail::empty_cpu(shape, type, /*pin_memory=*/false, layout));
+    map_pages(out);
+  }
+  TORCH_CHECK_VALUE(out.sizes() == shape && out.scalar_type() == type && out.is_contiguous(layout),
+                    "out does not have the result's shape ", IntArrayRef(shape),
+                    ", type and layout.");
   if (out.numel() == 0) return out;
-  map_pages(out);
   problem.size = int32_t(rois.size(0)), problem.rois = arguments.dense<cpu::Roi>(rois, at::kFloat);
   problem.height = int32_t(height), problem.width = int32_t(width);
   problem.sampling_ratio = int32_t(std::max<int64_t>(sampling_ratio, 0));
@@ -77,6 +83,26 @@ Tensor roi_align(TensorList maps, const Tensor& rois, Floats strides, int64_t he
   });
   return out;
 }
+
+Tensor roi_align(TensorList maps, const Tensor& rois, Floats strides, int64_t height, int64_t width,
+                 int64_t sampling_ratio, bool aligned, double finest_scale,
+                 c10::optional<double> roi_scale_factor, bool channels_last, bool bfloat16) {
+  return pool_rois({}, maps, rois, strides, height, width, sampling_ratio, aligned, finest_scale,
+                   roi_scale_factor, channels_last, bfloat16);
+}
+
+void roi_align_into(const Tensor& out, TensorList maps, const Tensor& rois, Floats strides,
+                    int64_t height, int64_t width, int64_t sampling_ratio, bool aligned,
+                    double finest_scale, c10::optional<double> roi_scale_factor, bool channels_last,
+                    bool bfloat16) {
+  pool_rois(out, maps, rois, strides, height, width, sampling_ratio, aligned, finest_scale,
+            roi_scale_factor, channels_last, bfloat16);
+}
+
+ASAP_OP(roi_align_into, roi_align_into,
+        "(Tensor(a!) out, Tensor[] maps, Tensor rois, float[] strides, int height, int width, "
+        "int sampling_ratio, bool aligned, float finest_scale, float? roi_scale_factor, "
+        "bool channels_last, bool bfloat16) -> ()")
 
 ASAP_OP(roi_align, roi_align,
         "(Tensor[] maps, Tensor rois, float[] strides, int height, int width, int sampling_ratio, "
