@@ -1,20 +1,18 @@
 import hashlib
 import os
-import platform
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from mmdet_asap.ops import nms, rpn_proposals, soft_nms
+from mmdet_asap.ops import nms, paste_masks, roi_align, rpn_proposals, soft_nms
 from mmdet_asap.ops.runtime import build, toolchain
-from tests.kernels.fuzzing import KERNELS
+from tests.kernels.fuzzing import KERNELS, NATIVE, SETS
 from tests.ops import inputs
 
-SETS = list(toolchain.INSTRUCTION_SETS) if platform.machine() == 'x86_64' else ['portable']
-NATIVE = SETS.index(toolchain.instruction_set())
 PROPERTIES = [
     'tests/ops/test_proposals.py',
     'tests/ops/test_selection.py',
@@ -32,6 +30,13 @@ def digest():
         crowd = inputs.boxes(rng, 600, inputs.BOX_KINDS[seed % 8]), inputs.scores(rng, 600)
         decayed = soft_nms(*crowd, method=('linear', 'gaussian')[seed // 20])
         for tensor in (*rpn_proposals(*arguments, **options), *nms(*crowd, 0.5), *decayed):
+            result.update(tensor.numpy().tobytes())
+    maps = torch.from_numpy(rng.random((1, 35, 40, 50), 'f'))
+    boxes = inputs.boxes(rng, 35, 'scattered') / 4
+    rois = torch.nn.functional.pad(boxes, (1, 0))
+    for own in (maps, maps.half(), maps.bfloat16().to(memory_format=torch.channels_last)):
+        for tensor in (roi_align(own, rois, 4), paste_masks(own[0], boxes, (150, 201))):
+            assert tensor.any()
             result.update(tensor.numpy().tobytes())
     return result.hexdigest()
 

@@ -1,8 +1,18 @@
+import pytest
+
 from mmdet_asap.ops.runtime import toolchain
-from tests.kernels.fuzzing import digests
+from tests.kernels.fuzzing import FUZZERS, NATIVE, SETS, digests
+
+SANITIZERS = ['-fsanitize=address,undefined,float-cast-overflow', '-fno-sanitize-recover=all']
 
 
-def test_no_kernel_reads_out_of_bounds_leaks_or_is_undefined(tmp_path):
-    sanitizers = ['-fsanitize=address,undefined,float-cast-overflow', '-fno-sanitize-recover=all']
-    flags = [*toolchain.kernel_flags(), '-O1', '-g1', *sanitizers]
-    assert len(digests(tmp_path, toolchain.compiler(), flags)) == 8
+@pytest.mark.parametrize('fuzzer', FUZZERS)
+def test_no_kernel_reads_out_of_bounds_leaks_or_is_undefined(fuzzer, tmp_path):
+    def run(name, *sanitizers):
+        flags = [*toolchain.kernel_flags(name), '-O1', *sanitizers]
+        return digests(fuzzer, tmp_path, toolchain.compiler(), flags)
+
+    native = run(SETS[NATIVE], '-g1', *SANITIZERS)
+    # A vector's width moves only the bounds. The NMS kernels are too slow to build for each set.
+    for name in SETS[:NATIVE] if fuzzer != 'fuzz' else ():
+        assert run(name, '-fsanitize=address') == native
