@@ -4,6 +4,7 @@
 # make setup   only install, which the others do first, once
 #
 # make test-old-stack, make test-onedl    run the tests on another stack, kept in .stacks
+# make test-hosts                         test on Detectron2 and torchvision; `make test` does too
 # make test-clang, make test-aarch64      test the CPU kernels as another compiler builds them
 #
 # TORCH_INDEX chooses torch's build at the first run: see docs/install.md.
@@ -12,6 +13,8 @@ PYTHON ?= $(shell command -v python3.11 || echo python3)
 TORCH_INDEX ?=
 TORCH := $(shell grep -o 'torch==[0-9.]*' setup.cfg)
 RUN := .venv/bin/python -m
+CONDA_CREATE = rm -rf $(@D) && \
+	micromamba create --yes --prefix '$(CURDIR)/$(@D)' --override-channels --channel conda-forge
 
 # pip writes INSTALLER last. Without it a package was cut off, yet pip would count it as there.
 INSTALL = for info in $(@D)/lib/*/site-packages/*.dist-info; do \
@@ -24,7 +27,7 @@ $(error .venv has its torch from another index. Delete .venv to change it)
 endif
 endif
 
-.PHONY: demo test lint setup test-old-stack test-onedl test-clang test-aarch64
+.PHONY: demo test lint setup test-hosts test-old-stack test-onedl test-clang test-aarch64
 
 demo: setup
 	$(RUN) mmdet_asap demo $(ARGS)
@@ -32,6 +35,10 @@ demo: setup
 # Idle OpenMP threads would spin on the other worker's core.
 test: setup
 	OMP_WAIT_POLICY=passive $(RUN) pytest -n 2 --dist loadfile $(ARGS)
+ifeq ($(ARGS),)
+	@if command -v micromamba > /dev/null; then $(MAKE) --no-print-directory test-hosts; \
+	else echo 'Not tested: Detectron2 and torchvision. `make test-hosts` needs micromamba.'; fi
+endif
 
 lint: .venv/.packages
 	$(RUN) ruff check
@@ -69,15 +76,21 @@ test-clang: setup
 test-aarch64: setup
 	$(RUN) pytest tests/kernels/aarch64.py $(ARGS)
 
+test-hosts: .stacks/hosts/.packages
+	OMP_WAIT_POLICY=passive $(<D)/bin/python -m pytest tests/other_hosts $(ARGS)
+
 test-old-stack: .stacks/old/.ready
 	$(<D)/bin/python -m pytest $(ARGS)
 
 test-onedl: .stacks/onedl/.ready
 	$(<D)/bin/python -m pytest $(ARGS)
 
+.stacks/hosts/.packages:
+	$(CONDA_CREATE) --quiet 'detectron2=0.6=cpu*' 'pytorch=2.10' torchvision pytest rich scipy
+	@touch $@
+
 .stacks/old/.packages:
-	rm -rf $(@D)
-	micromamba create --yes --prefix '$(CURDIR)/$(@D)' --override-channels --channel conda-forge \
+	$(CONDA_CREATE) \
 		python=3.10 pip 'pytorch=2.1=cpu*' 'mmcv=2.1.0=cpu*' 'numpy<2' 'setuptools<82'
 	$(@D)/bin/python -m pip install mmdet==3.3.0 opencv-python-headless 'numpy<2' pytest --editable .
 	@touch $@

@@ -10,23 +10,27 @@ from torch import nn
 
 from .errors import InputError
 from .hosts.network import check_network
+from .lineage import lineage, unwrapped
 from .ops.arguments import check_fraction
 
-Model = TypeVar('Model', bound=nn.Module)
+Model = TypeVar('Model')
 
-_HOSTS = ('mmdet',)  # each is a framework's package, and its adapter in hosts/
+# Each is a framework's package, and its adapter in hosts/.
+_HOSTS = ('mmdet', 'detectron2', 'torchvision')
 
 
 def accelerate(model: Model, gamma: float | None = None, network: str | None = None) -> Model:
     """Replaces the post-processing and RoI pooling that it knows, logs it, and returns `model`.
 
     Args:
-        model: a detector, or any module that holds detectors or heads.
+        model: a detector, any module that holds detectors or heads, or Detectron2's
+            DefaultPredictor.
         gamma: makes test-time proposals use ASAP-NMS. With None, results stay as they were.
         network: 'fp32' folds batch norm and goes channels-last for inference, and 'bf16' also
             multiplies in that type. None leaves the layers alone.
     """
-    if not isinstance(model, nn.Module):
+    root = unwrapped(model)
+    if not isinstance(root, nn.Module):
         raise InputError(
             f'accelerate takes a built model, not a {type(model).__name__}: in a config, use '
             "type='mmdet_asap.accelerated'."
@@ -34,14 +38,17 @@ def accelerate(model: Model, gamma: float | None = None, network: str | None = N
     if gamma is not None:
         gamma = check_fraction('gamma', gamma)
     check_network(network)
-    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
-    packages = {kind.__module__.partition('.')[0] for kind in kinds}
-    host = next((name for name in _HOSTS if name in packages), None)
-    if host is None:
-        _log(_of_no_host(model, gamma, network))
-    else:
-        adapter = importlib.import_module(f'.hosts.{host}', __package__)
-        _log(adapter.accelerate(model, gamma, network))
+    packages = {package for module in root.modules() for package, _ in lineage(module)}
+    # A host yields nothing for a model that only borrows its layers, such as a backbone.
+    lines = [
+        line
+        for host in _HOSTS
+        if host in packages
+        for line in importlib.import_module(f'.hosts.{host}', __package__).accelerate(
+            root, gamma, network
+        )
+    ]
+    _log(lines or _of_no_host(root, gamma, network))
     return model
 
 

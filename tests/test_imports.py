@@ -21,7 +21,7 @@ LAYERS = [
     ['rescoring'],
     ['stages', 'coco'],
     ['ops'],
-    ['files', 'exits', 'shipped', 'cache', 'markdown'],
+    ['files', 'lineage', 'exits', 'shipped', 'cache', 'markdown'],
     ['errors'],
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
@@ -47,7 +47,7 @@ def imports(module, source):
 def faults(module, source):
     own = module.partition('.')[0]
     has_no_host = own in ('ops', 'stages', 'coco', 'acceleration') or (
-        own == 'hosts' and not module.startswith('hosts.mmdet.')
+        own == 'hosts' and module.split('.')[1] not in FRAMEWORKS
     )
     for name in imports(module, source):
         top, other, *_ = *name.split('.'), ''

@@ -4,22 +4,23 @@ The rescorer is no submodule, so the detector's checkpoints, optimiser, dtype an
 reach it. Plain objects stand in for the two methods, since closures neither copy nor pickle.
 """
 
+import sys
 from collections.abc import Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from torch import nn
 
 from mmdet_asap.errors import InputError
 from mmdet_asap.files import StrPath
-from mmdet_asap.rescoring.batches import make_batch
-from mmdet_asap.rescoring.rescorer import Rescorer
+from mmdet_asap.lineage import unwrapped
+from mmdet_asap.rescoring.attached import Attached
+from mmdet_asap.rescoring.hooks import add_hook
 from mmdet_asap.rescoring.views import Readers, Results
 
-Model = TypeVar('Model', bound=nn.Module)
+Model = TypeVar('Model')
 
 _before_merge = ContextVar('before_merge', default=False)
 
@@ -29,18 +30,27 @@ def attach_rescorer(detector: Model, path: StrPath) -> Model:
 
     A TTA model, given here or built around the detector later, rescores once, after its merge.
     """
-    from mmengine.model import BaseTTAModel, is_model_wrapper
-
-    if is_model_wrapper(detector) or isinstance(detector, BaseTTAModel):
-        attach_rescorer(detector.get_submodule('module'), path)
-        rescore_after_merge(detector)
-    elif hasattr(detector, 'predict'):
-        vars(detector)['predict'] = _RescoredPredict(detector, path)
+    model = unwrapped(detector)
+    if add_hook(model, path):
+        return detector
+    if _is_wrapper(model):
+        attach_rescorer(model.get_submodule('module'), path)
+        rescore_after_merge(model)
+    elif hasattr(model, 'predict'):
+        vars(model)['predict'] = _RescoredPredict(model, path)
     else:
         raise InputError(
-            f'{type(detector).__name__} has no predict method. Attach the rescorer to a detector.'
+            f'{type(model).__name__} has no predict method. Attach the rescorer to a detector.'
         )
     return detector
+
+
+def _is_wrapper(model: Any) -> bool:
+    if 'mmengine' not in sys.modules:  # which the other frameworks' users need not have
+        return False
+    from mmengine.model import BaseTTAModel, is_model_wrapper
+
+    return is_model_wrapper(model) or isinstance(model, BaseTTAModel)
 
 
 def rescore_after_merge(model: nn.Module) -> None:
@@ -52,11 +62,12 @@ def rescore_after_merge(model: nn.Module) -> None:
         vars(model)['test_step'] = _RescoredMerge(model)
 
 
-class _RescoredPredict:
+class _RescoredPredict(Attached):
     def __init__(self, detector: Any, path: StrPath) -> None:
-        self.detector, self.path = detector, path
-        self.rescorer = Rescorer.load(path)
-        self.labels = self._label_map(_num_classes(detector))
+        super().__init__(path)
+        self.detector = detector
+        # MMDetection numbers its classes in the annotation file's order, and may use only some.
+        self.labels = self.label_map(_num_classes(detector))
         # A two-scale detector has a stand-in of its own.
         earlier = vars(detector).get('predict')
         self.inner: Any = earlier.inner if isinstance(earlier, _RescoredPredict) else earlier
@@ -91,32 +102,7 @@ class _RescoredPredict:
 
     def _rescore(self, instances: Any, size: np.ndarray, scale: Sequence[float]) -> None:
         boxes = instances.bboxes.detach().cpu().double().numpy() / np.tile(scale, 2)
-        scores = instances.scores.detach().cpu().double().numpy().copy()
-        rows = np.flatnonzero(np.isfinite(scores) & np.isfinite(boxes).all(1))
-        if not len(rows):
-            return
-        rows = rows[np.argsort(-scores[rows], kind='stable')]
-        boxes, labels = boxes[rows], instances.labels.cpu().numpy()[rows]
-        boxes[:, 2:] -= boxes[:, :2]
-        if labels.max() >= len(self.labels):
-            raise self._other_classes(f'predicts label {labels.max()}')
-        counts = np.array([len(rows)])
-        batch = make_batch(boxes, scores[rows], self.labels[labels], counts, size[None])
-        scores[rows] = self.rescorer.score_batch(batch)
-        # Half precision would tie many of the new scores.
-        instances.scores = torch.from_numpy(scores).float().to(instances.scores.device)
-
-    def _label_map(self, num_classes: int | None) -> np.ndarray:
-        """The rescorer's label for each of the detector's.
-
-        MMDetection numbers its classes in the annotation file's order, and may use only some.
-        """
-        categories, detected = self.rescorer.categories, self.rescorer.detected
-        if num_classes in (None, len(categories)):
-            return np.arange(len(categories))
-        if num_classes == len(detected):
-            return np.flatnonzero([key in detected for key in categories])
-        raise self._other_classes(f'has {num_classes} classes')
+        instances.scores = self.new_scores(boxes, instances.scores, instances.labels, size)
 
     def _check_names(self, dataset_meta: dict[str, Any]) -> None:
         names = dataset_meta.get('classes') or ()
@@ -125,15 +111,7 @@ class _RescoredPredict:
             known = set(self.rescorer.categories.values())
             for name in names:
                 if name not in known:
-                    raise self._other_classes(f'has the class {name!r}')
-
-    def _other_classes(self, fact: str) -> InputError:
-        names = list(self.rescorer.categories.values())
-        shown = ', '.join(names[:3]) + (' ...' if len(names) > 3 else '')
-        return InputError(
-            f'The detector {fact}, but {self.path} was made for {len(names)} other classes '
-            f"({shown}). Train a rescorer on this detector's results and categories."
-        )
+                    raise self.other_classes(f'has the class {name!r}')
 
 
 class _RescoredMerge:

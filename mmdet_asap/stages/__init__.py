@@ -23,7 +23,7 @@ from .coders import (
 from .dense import DenseSettings, dense_detections
 from .frames import at_least
 from .levels import Level, anchor_level, point_level
-from .masks import MaskSettings, final_masks
+from .masks import MaskSettings, SoftMaskSettings, final_masks, soft_masks
 from .methods import ASAPNMS, MaxPoolNMS, ProposalNMS
 from .pooling import PoolingSettings, can_pool, pool
 from .proposals import ProposalSettings, proposal_work, propose
@@ -48,6 +48,7 @@ __all__ = [
     'ProposalNMS',
     'ProposalSettings',
     'Rule',
+    'SoftMaskSettings',
     'anchor_level',
     'at_least',
     'can_pool',
@@ -60,4 +61,5 @@ __all__ = [
     'proposal_work',
     'propose',
     'read_rule',
+    'soft_masks',
 ]

@@ -1,8 +1,10 @@
 """Full-size masks from a mask head's output. Images differ in size, so it takes one at a time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.masks import paste_masks
@@ -26,3 +28,32 @@ def final_masks(
     own = maps[:, 0] if settings.class_agnostic else maps[torch.arange(len(maps)), labels]
     own = own.detach().float()
     return paste_masks(own.sigmoid() if are_logits else own, boxes, image_size, settings.threshold)
+
+
+@dataclass(frozen=True)
+class SoftMaskSettings:
+    padding: int = 1  # cells of zeros around a mask, by which its box grows too
+
+
+@torch.no_grad()
+def soft_masks(
+    masks: Tensor, boxes: Tensor, image_size: Sequence[int], settings: SoftMaskSettings
+) -> Tensor:
+    """(K, height, width) probabilities, from (K, h, h) ones and (K, 4) corners.
+
+    Each mask is resized to its box in whole pixels, the last of which counts as inside. Writing
+    the result is nearly all of the work, so torch's own resizing serves.
+    """
+    padding, (height, width) = settings.padding, image_size
+    low, high = boxes.chunk(2, dim=1)
+    growth = (masks.shape[2] + 2 * padding) / masks.shape[2]
+    centre, half = (high + low) * 0.5, (high - low) * 0.5 * growth
+    pixels = torch.cat([centre - half, centre + half], 1).long().tolist()
+    result = masks.new_zeros(len(masks), height, width)
+    padded = F.pad(masks, (padding,) * 4)[:, None, None]
+    for whole, mask, (x1, y1, x2, y2) in zip(result, padded, pixels, strict=True):
+        left, top, right, bottom = max(x1, 0), max(y1, 0), min(x2 + 1, width), min(y2 + 1, height)
+        if left < right and top < bottom:
+            resized = F.interpolate(mask, (y2 - y1 + 1, x2 - x1 + 1), mode='bilinear')[0, 0]
+            whole[top:bottom, left:right] = resized[top - y1 : bottom - y1, left - x1 : right - x1]
+    return result

@@ -11,6 +11,7 @@ from torch import nn
 from ...errors import InputError
 from ...ops.runtime import build
 from ...stages import read_rule
+from ..mixin import cause_of
 from ..swap import stock_class, swap, swapped_class
 from .box_head import BoxHeadMixin
 from .dense_heads import DenseHeadMixin, GFLMixin, TOODMixin, YOLOXMixin
@@ -133,7 +134,3 @@ def _mixin_of(head: Any, cfg: Any) -> type:
     if stock is BaseDenseHead and not decodes:  # such as MaskFormerHead
         raise InputError('it decodes no boxes from priors')
     return MIXIN_OF[stock]
-
-
-def cause_of(error: InputError) -> str:
-    return str(error).rsplit(': ', 1)[0]  # without the cure, which is for other callers

@@ -8,9 +8,10 @@ from torch import nn
 
 from ...errors import InputError
 from ...ops.runtime import build
+from ..mixin import cause_of
 from ..swap import stock_class, swap
 from .extractors import ExtractorMixin, RoIAlignMixin
-from .heads import Outcome, cause_of, with_test_cfg
+from .heads import Outcome, with_test_cfg
 from .mask_head import MaskHeadMixin
 from .mixin import StageMixin, check_stock_methods
 from .mmcv_ops import guard_mmcv_ops

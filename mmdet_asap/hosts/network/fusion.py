@@ -35,7 +35,7 @@ class Unit(NamedTuple):
     def convolve(self, x: Tensor, shortcut: Tensor | None = None, spare: bool = False) -> Tensor:
         """Reads the convolution's weights and geometry, whatever its own `forward` does."""
         conv, norm, activation = self
-        folded, norm = (norm, None) if _can_fold(norm) and not norm.training else (None, norm)
+        folded, norm = (norm, None) if can_fold(norm) and not norm.training else (None, norm)
         dtype = autocast_type(x.device) or conv.weight.dtype
         x = convert(x, dtype, torch.channels_last)
         if not onednn.takes(x.device, dtype):
@@ -55,7 +55,7 @@ class Unit(NamedTuple):
     @property
     def folds(self) -> bool:
         """Whether the norm is folded in eval mode."""
-        return is_plain_conv(self.conv) and _can_fold(self.norm)
+        return is_plain_conv(self.conv) and can_fold(self.norm)
 
 
 class Fused(nn.Module):
@@ -206,7 +206,7 @@ def is_watched(layer: nn.Module | None) -> bool:
     )
 
 
-def _can_fold(norm: Any) -> bool:
+def can_fold(norm: Any) -> bool:
     return is_batch_norm(norm) and not is_watched(norm)
 
 
