@@ -45,6 +45,13 @@ struct Frame {
   float scale_x, scale_y;
 };
 
+ASAP_INLINE Box framed(const Box& box, const Frame& frame) {
+  return {clamp(box.x1, frame.low, frame.width) * frame.scale_x,
+          clamp(box.y1, frame.low, frame.height) * frame.scale_y,
+          clamp(box.x2, frame.low, frame.width) * frame.scale_x,
+          clamp(box.y2, frame.low, frame.height) * frame.scale_y};
+}
+
 ASAP_INLINE Box decode(const Box& anchor, float dx, float dy, float dw, float dh,
                        const Coder& coder, const Frame& frame) {
   const float width = anchor.x2 - anchor.x1, height = anchor.y2 - anchor.y1;
@@ -55,10 +62,7 @@ ASAP_INLINE Box decode(const Box& anchor, float dx, float dy, float dw, float dh
       width * exponential(clamp(dw * coder.stds[2] + coder.means[2], low, high)) * 0.5f;
   const float half_height =
       height * exponential(clamp(dh * coder.stds[3] + coder.means[3], low, high)) * 0.5f;
-  return {clamp(x - half_width, frame.low, frame.width) * frame.scale_x,
-          clamp(y - half_height, frame.low, frame.height) * frame.scale_y,
-          clamp(x + half_width, frame.low, frame.width) * frame.scale_x,
-          clamp(y + half_height, frame.low, frame.height) * frame.scale_y};
+  return framed({x - half_width, y - half_height, x + half_width, y + half_height}, frame);
 }
 
 // min_size is -inf for no minimum.

@@ -3,32 +3,16 @@
 
 #include <vector>
 
-#include "core/problems.h"
+#include "core/head.h"
 
 namespace asap::cpu {
 
 void rpn_proposals(const RpnProblem& problem, int image);
+void detect(const HeadProblem& problem, int image);
 void select(const SelectProblem& problem, int image, int level);
 void nms(const NmsProblem& problem);
 void multiclass_nms(const MulticlassProblem& problem);
 void asap_nms(const AsapProblem& problem);
-
-// One level's selected scores. An index is anchor * classes + label.
-struct DecodeProblem {
-  Maps deltas;
-  Lattice lattice;
-  int32_t image;
-  uint32_t classes;
-  Coder coder;
-  Frame frame;
-  float min_size;
-  int64_t size;
-  const int64_t* indices;
-  Box* boxes;  // NaN where too small or not finite
-  int64_t* labels;
-};
-
-void decode_anchors(const DecodeProblem& problem);
 
 struct TableProblem {
   const Box* templates;

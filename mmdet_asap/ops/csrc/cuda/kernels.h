@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "core/problems.h"
+#include "core/head.h"
 
 namespace asap::cuda {
 
@@ -27,6 +27,7 @@ class Queue {
 };
 
 void rpn_proposals(const RpnProblem& problem, Queue& queue);
+void detect(const HeadProblem& problem, Queue& queue);
 void select(const SelectProblem& problem, Queue& queue);
 void nms(const NmsProblem& problem, Queue& queue);
 void multiclass_nms(const MulticlassProblem& problem, Queue& queue);

@@ -9,7 +9,6 @@ namespace {
 
 // Frames travel as kernel parameters: a copy from host memory could not be captured in a graph.
 constexpr int kImagesPerLaunch = 64;
-constexpr int kLevelsPerSearch = 8;
 
 struct AnchoredBoxes {
   struct Tag {
@@ -53,26 +52,6 @@ ASAP_DEVICE Anchored decode_anchor(const RpnProblem& problem, const Frame& frame
   return {is_proposal(box, problem.min_size) ? box : dropped(), {site, number}};
 }
 
-// How many of an image's candidates on the other levels are better.
-ASAP_DEVICE uint32_t better_elsewhere(const DecodePlan& plan, int64_t image, int own_level,
-                                      Key key) {
-  const int levels = plan.problem.num_levels;
-  if (levels == 1) return 0;
-  const uint32_t* counts = plan.ranked.counts + image * levels;
-  uint32_t longest = 1, better = 0;
-  for (int level = 0; level < levels; ++level) longest |= plan.problem.levels[level].quota;
-  const uint32_t step = 0x80000000u >> __clz(int(longest));
-  const Key* keys = plan.ranked.keys + plan.ranked.start(image, 0);
-  for (int first = 0; first < levels; first += kLevelsPerSearch) {
-    better += count_below<kLevelsPerSearch>(key, keys, step, [&](int i) {
-      const int level = first + i;
-      return Run{plan.ranked.places.starts[level],
-                 level < levels && level != own_level ? counts[level] : 0};
-    });
-  }
-  return better;
-}
-
 // Merges each image's levels into one order, and decodes every candidate.
 __global__ void __launch_bounds__(kPlainBlock) decode_candidates(ASAP_PLAN DecodePlan plan) {
   const int levels = plan.problem.num_levels;
@@ -93,7 +72,7 @@ __global__ void __launch_bounds__(kPlainBlock) decode_candidates(ASAP_PLAN Decod
     const Anchored entry =
         decode_anchor(plan.problem, plan.frames[i / places], image, level, key_index(key));
     const int64_t place =
-        image * plan.merged.room + rank + better_elsewhere(plan, image, level, key);
+        image * plan.merged.room + rank + better_elsewhere(ranked, levels, image, level, key);
     plan.merged.keys[place] = key;
     plan.entries[place] = entry;
   }

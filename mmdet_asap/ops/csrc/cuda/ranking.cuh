@@ -91,4 +91,24 @@ ASAP_DEVICE uint32_t count_below(Key key, const Key* keys, uint32_t step, RunOf 
   return count;
 }
 
+// How many of an image's candidates on the other levels are better.
+ASAP_DEVICE uint32_t better_elsewhere(const Ranked& ranked, int levels, int64_t image,
+                                      int own_level, Key key) {
+  constexpr int kLevelsPerSearch = 8;
+  if (levels == 1) return 0;
+  const uint32_t* counts = ranked.counts + image * levels;
+  uint32_t longest = 1, better = 0;
+  for (int level = 0; level < levels; ++level) longest |= counts[level];
+  const uint32_t step = 0x80000000u >> __clz(int(longest));
+  const Key* keys = ranked.keys + ranked.start(image, 0);
+  for (int first = 0; first < levels; first += kLevelsPerSearch) {
+    better += count_below<kLevelsPerSearch>(key, keys, step, [&](int i) {
+      const int level = first + i;
+      return Run{ranked.places.starts[level],
+                 level < levels && level != own_level ? counts[level] : 0};
+    });
+  }
+  return better;
+}
+
 }  // namespace asap::cuda

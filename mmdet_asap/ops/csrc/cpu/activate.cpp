@@ -1,0 +1,253 @@
+// A bound that needs no exponential rules out most priors. The rest are activated a tile at a time,
+// with a prior in each lane, so that sums run in the channels' order as they do on CUDA.
+#include "cpu/activate.h"
+
+#include <cmath>
+
+#include "cpu/simd.h"
+
+namespace asap::cpu {
+namespace {
+
+constexpr int kTile = 16;
+constexpr int kSpan = 2048;  // cells whose running maxima stay in the first cache
+
+template <DType kDType>
+class Activator {
+ public:
+  Activator(const HeadProblem& problem, const HeadLevel& level, int image, ScoreList& list)
+      : problem_(problem),
+        level_(level),
+        image_(image),
+        list_(list),
+        // The margin is far above any rounding.
+        least_log_(problem.floor > 0 ? std::log(problem.floor) - 0.01f : -infinity()),
+        live_(level.priors()),
+        rows_(problem.channels),
+        hits_(problem.classes) {}
+
+  void run() {
+    const uint32_t priors = level_.priors();
+    if (problem_.per_prior && problem_.has_factors && problem_.activation != Activation::kNone) {
+      mark_by_factor();
+    } else if (problem_.activation == Activation::kSoftmax) {
+      level_.scores.channel_stride == 1 ? mark_by_rows() : mark_by_planes();
+    } else {
+      std::fill_n(live_.data(), priors, 1);
+    }
+    const uint8_t* live = live_.data();
+    int size = 0;
+    for (uint32_t prior = 0; prior < priors; ++prior) {
+      priors_[size] = prior, size += live[prior];
+      if (size == kTile) settle(size), size = 0;
+    }
+    if (size > 0) settle(size);
+  }
+
+ private:
+  struct alignas(64) Row {
+    float lanes[kTile];
+  };
+
+  struct Hit {
+    int32_t label;
+    uint32_t lanes;
+  };
+
+  ASAP_INLINE static float value(Maps maps, int64_t at) {
+    maps.dtype = kDType;
+    return maps.load(at);
+  }
+
+  int background() const { return problem_.first_class ? 0 : problem_.classes; }
+
+  // live = test(site) for each prior.
+  template <class Test>
+  ASAP_INLINE void mark(Test test) {
+    uint8_t* live = live_.data();
+    const int height = level_.scores.height, width = level_.scores.width, depth = level_.templates;
+    for (int y = 0; y < height; ++y) {
+      for (int x = 0; x < width; ++x) {
+        for (int shape = 0; shape < depth; ++shape) *live++ = test(Site{x, y, shape});
+      }
+    }
+  }
+
+  // A score is at most its factor, and sigmoid(x) is below e^x.
+  void mark_by_factor() {
+    mark([level = level_, image = image_, least = least_log_](const Site& site) {
+      return factor_logit(level, image, site) >= least;
+    });
+  }
+
+  // A softmax is below e^(logit - the background's logit).
+  void mark_by_rows() {
+    const Maps maps = level_.scores;
+    const int first = problem_.first_class, classes = problem_.classes, other = background();
+    mark([=, channels = problem_.channels, image = image_, least = least_log_](const Site& site) {
+      const int64_t at = maps.offset(image, site.template_id * channels, site.y, site.x);
+      const float bound = value(maps, at + other) + least;
+      int any = 0;
+      for (int64_t i = at + first; i < at + first + classes; ++i) any |= value(maps, i) >= bound;
+      return any;
+    });
+  }
+
+  // The same, for maps whose channels lie apart.
+  void mark_by_planes() {
+    const Maps maps = level_.scores;
+    const bool joined = maps.y_stride == maps.width * maps.x_stride;
+    const int lines = joined ? 1 : maps.height, length = maps.width * (joined ? maps.height : 1);
+    for (int shape = 0; shape < level_.templates; ++shape) {
+      for (int line = 0; line < lines; ++line) {
+        for (int64_t x = 0; x < length; x += kSpan) {
+          const int64_t at = maps.offset(image_, shape * problem_.channels, line, x);
+          uint8_t* live = &live_[(int64_t(line) * length + x) * level_.templates + shape];
+          const int size = int(lesser<int64_t>(kSpan, length - x));
+          maps.x_stride == 1 ? mark_span(at, 1, size, live) : mark_span(at, maps.x_stride, size, live);
+        }
+      }
+    }
+  }
+
+  ASAP_INLINE void mark_span(int64_t at, int64_t step, int size, uint8_t* live) const {
+    const Maps maps = level_.scores;
+    const int first = problem_.first_class, last = first + problem_.classes - 1;
+    float best[kSpan];
+    std::fill_n(best, size, -infinity());
+    for (int channel = first; channel <= last; channel += 4) {
+      int64_t planes[4];
+      for (int j = 0; j < 4; ++j) planes[j] = at + lesser(channel + j, last) * maps.channel_stride;
+      for (int i = 0; i < size; ++i) {
+        float peak = best[i];
+        for (int64_t plane : planes) peak = greater(peak, value(maps, plane + i * step));
+        best[i] = peak;
+      }
+    }
+    const int64_t other = at + background() * maps.channel_stride, depth = level_.templates;
+    const float least = least_log_;
+    for (int i = 0; i < size; ++i) live[i * depth] = best[i] >= value(maps, other + i * step) + least;
+  }
+
+  void settle(int size) {
+    gather(size);
+    Row* rows = rows_.data();
+    if (problem_.activation == Activation::kSoftmax) softmax(rows, problem_.channels);
+    if (problem_.activation == Activation::kSigmoid) {
+      for (int channel = 0; channel < problem_.channels; ++channel) {
+        each_lane([&](int i) { rows[channel].lanes[i] = sigmoid(rows[channel].lanes[i]); });
+      }
+    }
+    rows += problem_.first_class;
+    problem_.per_prior ? list_best(rows, size) : list_all(rows, size);
+  }
+
+  // The last prior fills the spare lanes.
+  void gather(int size) {
+    const Maps maps = level_.scores;
+    int64_t offsets[kTile];
+    for (int i = 0; i < kTile; ++i) {
+      sites_[i] = level_.site(priors_[lesser(i, size - 1)]);
+      offsets[i] = problem_.first_score(level_, image_, sites_[i]);
+    }
+    Row* rows = rows_.data();
+    for (int channel = 0, channels = problem_.channels; channel < channels; ++channel) {
+      const int64_t plane = channel * maps.channel_stride;
+      for (int i = 0; i < kTile; ++i) rows[channel].lanes[i] = value(maps, plane + offsets[i]);
+    }
+  }
+
+  template <class Job>
+  ASAP_INLINE static void each_lane(Job job) {
+#pragma GCC unroll 1  // a loop that is unrolled early is not vectorised
+    for (int i = 0; i < kTile; ++i) job(i);
+  }
+
+  static void softmax(Row* rows, int channels) {
+    Row peaks = rows[0], sums = {};
+    for (Row* row = rows; row < rows + channels; ++row) {
+      each_lane([&](int i) { peaks.lanes[i] = greater(peaks.lanes[i], row->lanes[i]); });
+    }
+    for (Row* row = rows; row < rows + channels; ++row) {
+      each_lane([&](int i) {
+        sums.lanes[i] += row->lanes[i] = exponential(row->lanes[i] - peaks.lanes[i]);
+      });
+    }
+    each_lane([&](int i) { sums.lanes[i] = 1.f / sums.lanes[i]; });
+    for (Row* row = rows; row < rows + channels; ++row) {
+      each_lane([&](int i) { row->lanes[i] *= sums.lanes[i]; });
+    }
+  }
+
+  void list_all(const Row* rows, int size) {
+    const int classes = problem_.classes;
+    const Floats floor = splat(problem_.floor);
+    Hit* hits = hits_.data();
+    int count = 0;
+    for (int label = 0; label < classes; ++label) {
+      uint32_t lanes = 0;
+      for (int i = 0; i < kTile; i += kWidth) lanes |= bits(load(rows[label].lanes + i) >= floor) << i;
+      hits[count] = {label, lanes}, count += lanes != 0;
+    }
+    list_.make_room(size_t(size) * count);
+    size_t end = list_.size;
+    for (int i = 0; i < size; ++i) {
+      const uint32_t first = level_.first_index + priors_[i] * classes;
+      for (const Hit* hit = hits; hit < hits + count; ++hit) {
+        list_.indices[end] = first + hit->label, list_.scores[end] = rows[hit->label].lanes[i];
+        end += hit->lanes >> i & 1;
+      }
+    }
+    list_.size = end;
+  }
+
+  void list_best(const Row* rows, int size) {
+    const int classes = problem_.classes;
+    Row best = rows[0];
+    int32_t labels[kTile] = {};
+    for (int label = 1; label < classes; ++label) {
+      each_lane([&](int i) {
+        const bool wins = beats(rows[label].lanes[i], best.lanes[i]);
+        best.lanes[i] = wins ? rows[label].lanes[i] : best.lanes[i];
+        labels[i] = wins ? label : labels[i];
+      });
+    }
+    if (problem_.has_factors) {
+      Row factors;
+      for (int i = 0; i < kTile; ++i) factors.lanes[i] = factor_logit(level_, image_, sites_[i]);
+      each_lane([&](int i) { best.lanes[i] *= sigmoid(factors.lanes[i]); });
+    }
+    list_.make_room(size);
+    for (int i = 0; i < size; ++i) {
+      list_.indices[list_.size] = level_.first_index + priors_[i] * classes + labels[i];
+      list_.scores[list_.size] = best.lanes[i];
+      list_.size += best.lanes[i] >= problem_.floor;
+    }
+  }
+
+  const HeadProblem& problem_;
+  const HeadLevel& level_;
+  const int image_;
+  ScoreList& list_;
+  const float least_log_;
+  Buffer<uint8_t> live_;  // for each prior: may it have a candidate?
+  Buffer<Row> rows_;      // for each channel
+  Buffer<Hit> hits_;
+  uint32_t priors_[kTile];
+  Site sites_[kTile];
+};
+
+}  // namespace
+
+void activate(const HeadProblem& problem, const HeadLevel& level, int image, ScoreList& list) {
+  switch (level.scores.dtype) {
+    case DType::kFloat:
+      return Activator<DType::kFloat>(problem, level, image, list).run();
+    case DType::kHalf:
+      return Activator<DType::kHalf>(problem, level, image, list).run();
+    case DType::kBFloat16:
+      return Activator<DType::kBFloat16>(problem, level, image, list).run();
+  }
+}
+
+}  // namespace asap::cpu
