@@ -23,7 +23,7 @@ from .arguments import (
     check_threshold,
     one_per_box,
 )
-from .decoding import LOG_RATIO_RANGE, coder_numbers, frame
+from .decoding import LOG_RATIO_RANGE, coder_numbers, frames
 from .greedy import Array
 from .padding import floats, longs, padded_size
 from .runtime.dispatch import declare
@@ -121,32 +121,13 @@ def _inputs(
         logits,
         as_levels('bbox_preds', bbox_preds),
         [table.packed(like) for table in as_tables(tables)],
-        _frames(like, img_shapes, scale_factors),
+        frames(img_shapes, scale_factors, like.shape[0] if like.ndim else 0),
         coder,
         as_limit('nms_pre', nms_pre),
         as_limit('max_per_img', max_per_img),
         check_fraction('iou_threshold', iou_threshold),
         check_threshold('min_bbox_size', min_bbox_size),
     )
-
-
-def _frames(like: Tensor, img_shapes: Any, scale_factors: Any) -> list[float]:
-    try:
-        images = like.shape[0] if img_shapes is None else len(img_shapes)
-        counted = scale_factors is None or len(scale_factors) == images
-        frames: list[float] = []
-        for i in range(images if counted else 0):
-            shape = None if img_shapes is None else img_shapes[i]
-            scale = (1.0, 1.0) if scale_factors is None else scale_factors[i]
-            frames += map(float, frame(shape, scale))
-    except (TypeError, ValueError, IndexError, ZeroDivisionError):
-        raise InputError(
-            'img_shapes or scale_factors has an entry that is no pair of sizes: for each image, '
-            'pass a (height, width) and an (x, y) above 0.'
-        ) from None
-    if not counted:
-        raise InputError(f'Got {len(scale_factors)} scale_factors: pass {images}, one an image.')
-    return frames
 
 
 def asap_nms(
@@ -227,8 +208,8 @@ def _proposal_cases() -> Iterator[tuple[Any, ...]]:
     samples = Samples()
     logits = [samples.scores(2, 3, 40, 64) + 8, (samples.scores(2, 3, 16, 20) + 8).half()]
     deltas = [samples.uniform(2, 12, *maps.shape[2:]) * 0.4 - 0.2 for maps in logits]
-    frames, coder = [0, 500, 300, 1, 1, 0, 400, 320, 0.5, 2], [0] * 4 + [1] * 4 + [4]
-    yield logits, deltas, [_check_table()] * 2, frames, coder, 1100, 900, 0.5, 0
+    clips, coder = [0, 500, 300, 1, 1, 0, 400, 320, 0.5, 2], [0] * 4 + [1] * 4 + [4]
+    yield logits, deltas, [_check_table()] * 2, clips, coder, 1100, 900, 0.5, 0
 
 
 def _asap_cases() -> Iterator[tuple[Any, ...]]:

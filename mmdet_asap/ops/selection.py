@@ -1,5 +1,7 @@
 """Threshold and top-k on a dense head's maps, in one pass over them."""
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..errors import InputError
 from .arguments import as_levels, as_limit, check_threshold
 from .padding import floats, longs, padded_size
-from .runtime.dispatch import can_read, declare
+from .runtime.dispatch import can_read, declare, lacks_kernel
 from .runtime.self_check import Samples
 
 # With no limit, results get this much room at first. More costs another pass over the maps.
@@ -37,6 +40,8 @@ def select(maps: Sequence[Tensor], k: int, threshold: float = -math.inf) -> Sele
     """
     maps, k = as_levels('maps', maps), as_limit('k', k)
     like, threshold = maps[0], check_threshold('threshold', threshold)
+    if lacks_kernel('select', like):
+        return _in_torch(maps, k, threshold)
     if k > 0 or threshold == -math.inf or not can_read(like):
         return Selection(*_select(like, maps, k, threshold))
     room = _FIRST_ROOM
@@ -48,11 +53,34 @@ def select(maps: Sequence[Tensor], k: int, threshold: float = -math.inf) -> Sele
         room *= _GROWTH
 
 
+def _in_torch(maps: Sequence[Tensor], k: int, threshold: float) -> Selection:
+    """The same on the maps' own device, which is faster than copying them to the CPU."""
+    if any(level.ndim != 4 or level.shape[0] != maps[0].shape[0] for level in maps):
+        shapes = [list(level.shape) for level in maps]
+        raise InputError(f'Maps have shapes {shapes}: pass (images, channels, height, width).')
+    found = []
+    for image, level in itertools.product(range(maps[0].shape[0]), maps):
+        scores = level[image].detach().permute(1, 2, 0).flatten().float()
+        (places,) = torch.where(scores > threshold if threshold > -math.inf else scores == scores)
+        best, order = scores[places].sort(descending=True, stable=True)
+        found.append((best[:k], places[order[:k]]) if k > 0 else (best, places[order]))
+    lengths = [len(best) for best, _ in found]
+    bounded = k > 0 or threshold == -math.inf
+    rows = padded_size(_largest(maps), k) if bounded else max(lengths, default=0)
+    values = floats(maps[0], len(found), rows).zero_()
+    indices = longs(maps[0], len(found), rows).fill_(-1)
+    for row, (best, places) in enumerate(found):
+        values[row, : len(best)], indices[row, : len(best)] = best, places
+    parts = values, indices, indices.new_tensor(lengths)
+    return Selection(*(part.unflatten(0, (maps[0].shape[0], len(maps))) for part in parts))
+
+
+def _largest(maps: Sequence[Tensor]) -> Any:
+    return functools.reduce(torch.sym_max, (math.prod(level.shape[1:]) for level in maps))
+
+
 def _fake(maps: Sequence[Tensor], k: int, threshold: float) -> tuple[Tensor, ...]:
-    largest = 0
-    for level in maps:
-        largest = torch.sym_max(largest, math.prod(level.shape[1:]))
-    shape = (maps[0].shape[0], len(maps), padded_size(largest, k))
+    shape = (maps[0].shape[0], len(maps), padded_size(_largest(maps), k))
     return floats(maps[0], *shape), longs(maps[0], *shape), longs(maps[0], *shape[:2])
 
 

@@ -9,6 +9,7 @@ Shapes:
     N  candidates        K  rows of a result     D     numbers that code a box
 """
 
+from ..ops.detections import Detections
 from ..ops.rule import Rule, read_rule
 from .boxes import BoxSettings, final_boxes
 from .coders import (
@@ -27,7 +28,7 @@ from .masks import MaskSettings, SoftMaskSettings, final_masks, soft_masks
 from .methods import ASAPNMS, MaxPoolNMS, ProposalNMS
 from .pooling import PoolingSettings, can_pool, pool
 from .proposals import ProposalSettings, proposal_work, propose
-from .results import Detections, per_image
+from .results import per_image
 
 __all__ = [
     'ASAPNMS',

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..ops.greedy import suppress_classes
+from ..ops.detections import Detections, box_detections
 from ..ops.rule import Rule
+from ..ops.runtime.dispatch import lacks_kernel
+from ..ops.survivors import wants_gradient
 from .candidates import Candidates, search_best_first
 from .coders import Coder, DeltaCoder
-from .frames import Scale, Size, rescaled, scores_of_large
-from .results import Detections, Kept, padded, survivors
+from .frames import Scale, Size, listed, rescaled, scores_of_large
+from .options import options_of
+from .results import Kept, emptied, padded, survivors
 from .sites import divide
 
 
@@ -29,43 +33,90 @@ class BoxSettings:
 
 
 def final_boxes(
-    rois: Sequence[Tensor],
-    logits: Sequence[Tensor],
-    deltas: Sequence[Tensor | None],
-    image_sizes: Sequence[Size],
+    rois: Sequence[Tensor] | Tensor,
+    logits: Sequence[Tensor] | Tensor,
+    deltas: Sequence[Tensor | None] | Tensor | None,
+    image_sizes: Sequence[Size] | Tensor,
     settings: BoxSettings,
-    scales: Sequence[Scale] | None = None,
+    scales: Sequence[Scale] | Tensor | None = None,
+    counts: Tensor | None = None,
 ) -> Detections:
     """Gradients reach the logits and deltas of the boxes kept.
 
+    Each argument is a list with an entry for each image, or one tensor with the images first. A
+    graph that is exported with tensors takes any number of images.
+
     Args:
-        rois, logits: for each image, (R, 4) corners and (R, C + 1) logits.
+        rois, logits: for each image, (R, 4) corners and (R, C + 1) logits. RoIs may have their
+            image's number in a fifth column, in front.
         deltas: for each image, (R, 4) for all classes, (R, 4C), or (R, 4C + 4) with the
             background's. None keeps the RoIs as they are.
         scales: for each image, what its boxes are divided by before `min_size` and NMS.
+        counts: (B,) how many RoIs are real, if the arguments are padded tensors.
     """
+    groups = [[given] if isinstance(given, Tensor) else given for given in (rois, logits, deltas)]
+    roi_groups, scores, codes = groups[0], groups[1], groups[2] or ()
+    codes = [
+        part.flatten(roi_groups[0].ndim - 1) if part.ndim > roi_groups[0].ndim else part
+        for part in codes
+        if part is not None
+    ]
+    if settings.activation is not None:
+        activate = settings.activation
+        scores = [activate(p.flatten(0, -2).float()).unflatten(0, p.shape[:-1]) for p in scores]
+    if counts is not None:
+        if not isinstance(logits, Tensor):
+            raise InputError('counts is for padded tensors: pass those, or no counts.')
+        padding = torch.arange(logits.shape[1], device=counts.device) >= counts[:, None]
+        scores = [scores[0].masked_fill(padding[:, :, None], torch.nan)]  # which is no candidate
+    if (
+        roi_groups
+        and (type(settings.coder) is DeltaCoder or not codes)
+        and not wants_gradient(*roi_groups, *scores, *codes)
+        and not lacks_kernel('box_detections', roi_groups[0])
+    ):
+        activation = 'softmax' if settings.activation is None else 'none'
+        coder = settings.coder if codes else None
+        options = options_of(settings, activation, coder, image_sizes, scales)
+        found = box_detections(roi_groups, scores, codes, options)
+    else:
+        images = map(_images, (roi_groups, scores, codes))
+        found = _stepwise(*images, listed(image_sizes), listed(scales), settings)
+    return emptied(found) if settings.limit == 0 else found
+
+
+def _images(groups: Sequence[Tensor]) -> list[Tensor]:
+    return [rows for part in groups for rows in (part if part.ndim == 3 else [part])]
+
+
+def _stepwise(
+    rois: Sequence[Tensor],
+    logits: Sequence[Tensor],
+    deltas: Sequence[Tensor],
+    sizes: Any,
+    scales: Any,
+    settings: BoxSettings,
+) -> Detections:
+    """The op's steps in torch, for another coder, for gradients, or for want of a kernel."""
+    if not len(rois) == len(logits) == len(deltas or rois) == len(sizes):
+        raise InputError(
+            f'Got RoIs, scores, deltas and sizes for {len(rois)}, {len(logits)}, {len(deltas)} and '
+            f'{len(sizes)} images: pass them for each image.'
+        )
     images = []
-    for image, size in enumerate(image_sizes):
+    for image, size in enumerate(sizes):
         scale = None if scales is None else scales[image]
-        scores, codes = _without_background(logits[image], deltas[image], settings)
-        shared = codes is None or codes.shape[1] == 4
-        step = _shared_boxes if shared else _boxes_by_class
-        kept = step(rois[image].float(), scores, codes, size, scale, settings)
-        images.append(Kept(*(rows[:0] for rows in kept)) if settings.limit == 0 else kept)
+        outputs = _without_background(logits[image], deltas[image] if deltas else None, settings)
+        images.append(_best_boxes(rois[image][:, -4:].float(), *outputs, size, scale, settings))
     return padded(images, rois[0].device if rois else torch.device('cpu'))
 
 
 def _without_background(
     logits: Tensor, deltas: Tensor | None, settings: BoxSettings
 ) -> tuple[Tensor, Tensor | None]:
-    """Scores with the background last, where no step reads it, and deltas without it."""
-    if settings.activation is None:
-        scores = logits.softmax(-1, dtype=torch.float32)
-    else:
-        scores = settings.activation(logits.float())
+    """(R, C) scores, and deltas. With an activation, the logits have been through it."""
+    scores = logits if settings.activation else logits.softmax(-1, dtype=torch.float32)
     width = 4 * (scores.shape[1] - 1)
-    if deltas is not None and deltas.ndim != 2:
-        deltas = deltas.flatten(1)
     if deltas is not None and deltas.shape[1] == width + 4:
         deltas = deltas[:, 4:] if settings.background_first else deltas[:, :-4]
     if deltas is not None and deltas.shape not in ((len(scores), 4), (len(scores), width)):
@@ -73,10 +124,10 @@ def _without_background(
             f'Deltas of shape {list(deltas.shape)} do not fit scores of shape '
             f'{list(scores.shape)}: pass 4 for each RoI, or for each RoI and class.'
         )
-    return scores.roll(-1, 1) if settings.background_first else scores, deltas
+    return scores[:, 1:] if settings.background_first else scores[:, :-1], deltas
 
 
-def _shared_boxes(
+def _best_boxes(
     rois: Tensor,
     scores: Tensor,
     deltas: Tensor | None,
@@ -84,40 +135,22 @@ def _shared_boxes(
     scale: Scale | None,
     settings: BoxSettings,
 ) -> Kept:
-    if deltas is not None and len(rois):
-        rois = settings.coder.decode(rois, deltas.float(), size, None)
-    boxes = rescaled(rois, scale)
-    scores = scores_of_large(scores, boxes, settings.min_size)
     rule = settings.nms.limited_to(settings.limit or -1)
-    dets, labels, _ = suppress_classes(
-        boxes, scores, settings.score_threshold, rule, settings.class_agnostic
-    )
-    return Kept(dets[:, :4], dets[:, 4], labels)
-
-
-def _boxes_by_class(
-    rois: Tensor,
-    scores: Tensor,
-    deltas: Tensor | None,
-    size: Size,
-    scale: Scale | None,
-    settings: BoxSettings,
-) -> Kept:
-    assert deltas is not None
-    classes, rule = scores.shape[1] - 1, settings.nms.limited_to(settings.limit or -1)
-    all_codes = deltas.reshape(len(rois) * classes, 4)
 
     def survivors_of(image: int, candidates: Candidates) -> Kept:
-        rows, labels = divide(candidates.indices, classes)
-        codes = all_codes.index_select(0, candidates.indices).float()
-        boxes = settings.coder.decode(rois.index_select(0, rows), codes, size, None)
+        rows, labels = divide(candidates.indices, scores.shape[1])
+        boxes = rois.index_select(0, rows)
+        if deltas is not None and len(rows):
+            places = rows if deltas.shape[1] == 4 else candidates.indices
+            codes = deltas.reshape(-1, 4).index_select(0, places).float()
+            boxes = settings.coder.decode(boxes, codes, size, None)
         boxes = rescaled(boxes, scale)
         # Saliency methods differentiate the scores, which `select` does not carry through.
         chosen = scores[rows, labels] if scores.requires_grad else candidates.scores
         chosen = scores_of_large(chosen, boxes, settings.min_size)
         return survivors(Kept(boxes, chosen, labels), rule, settings.class_agnostic)
 
-    maps = scores[:, :-1].T[None, :, None]  # (1, C, 1, R)
+    maps = scores.T[None, :, None]  # (1, C, 1, R)
     (kept,) = search_best_first(
         [maps], survivors_of, threshold=settings.score_threshold, most=None, limit=rule.max_num
     )

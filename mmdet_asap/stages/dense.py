@@ -1,4 +1,7 @@
-"""A dense head's detections: select on the raw maps, decode what is selected, then NMS."""
+"""A dense head's detections: select on the raw maps, decode what is selected, then NMS.
+
+One op does all of that where it can. The rest of this file takes the same steps in torch.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,16 +11,27 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..ops.decoding import decode_anchors, frame
+from ..ops import detections
+from ..ops.detections import MAX_STEPS, Coding, Detections
 from ..ops.rule import Rule
+from ..ops.runtime.dispatch import lacks_kernel
 from .candidates import Candidates, best_of_each_class, search_best_first
-from .coders import Coder, DeltaCoder
-from .frames import Scale, Size, is_large, rescaled, scores_of_large
+from .coders import CellCoder, Coder, CornerCoder, DeltaCoder, DistanceCoder, DistributionCoder
+from .frames import Scale, Size, is_large, listed, rescaled, scores_of_large
 from .levels import Level
-from .results import Detections, Kept, padded, survivors
+from .options import options_of
+from .results import Kept, emptied, padded, survivors
 from .sites import Sites, divide
 
 Maps = Sequence[Tensor]
+
+_CODINGS = {
+    DeltaCoder: Coding.DELTA,
+    DistanceCoder: Coding.DISTANCE,
+    DistributionCoder: Coding.DISTRIBUTION,
+    CornerCoder: Coding.CORNER,
+    CellCoder: Coding.CELL,
+}
 
 
 @dataclass(frozen=True)
@@ -46,46 +60,102 @@ class DenseSettings:
     background_first: bool = False  # and not last. Labels count from 0 either way
 
 
-@torch.no_grad()
 def dense_detections(
     class_maps: Maps,
     box_maps: Maps,
-    image_sizes: Sequence[Size | None],
+    image_sizes: Sequence[Size | None] | Tensor,
     settings: DenseSettings,
-    scales: Sequence[Scale] | None = None,
+    scales: Sequence[Scale] | Tensor | None = None,
     factor_maps: Maps | None = None,
 ) -> Detections:
     """
     Args:
         class_maps, box_maps: for each level, (B, A * channels, H, W) and (B, A * D, H, W).
+        image_sizes: as a (B, 2) tensor, they stay an input of an exported graph. So do `scales`.
         scales: for each image, what its boxes are divided by before `min_size` and NMS.
         factor_maps: for each level, (B, A, H, W) logits whose sigmoids multiply the scores, such
             as objectness or centerness.
     """
-    _check_fit(class_maps, box_maps, len(image_sizes), settings)
+    coding = _coding(settings)
+    if coding is None or not class_maps or lacks_kernel('dense_detections', class_maps[0]):
+        sizes = listed(image_sizes)
+        found = _stepwise(class_maps, box_maps, sizes, settings, listed(scales), factor_maps)
+    else:
+        found = _fused(class_maps, box_maps, image_sizes, settings, scales, factor_maps, coding)
+    return emptied(found) if settings.limit == 0 and settings.nms else found
+
+
+def _coding(settings: DenseSettings) -> Coding | None:
+    """None if the op cannot do this work."""
+    coder: Any = settings.coder
+    coding = _CODINGS.get(type(coder))
+    if coding is Coding.DISTRIBUTION:
+        if type(coder.coder) is not DistanceCoder or coder.steps.shape[0] > MAX_STEPS:
+            return None
+    if coding is Coding.DELTA and any(level.table is None for level in settings.levels):
+        return None  # points have no size for deltas to scale
+    return settings.nms and coding
+
+
+def _fused(
+    class_maps: Maps,
+    box_maps: Maps,
+    image_sizes: Any,
+    settings: DenseSettings,
+    scales: Any,
+    factor_maps: Maps | None,
+    coding: Coding,
+) -> Detections:
+    activation, channels, per = settings.activation, settings.channels, settings.top_k_per
+    if callable(activation):
+        _check_fit(class_maps, box_maps, settings)
+        (class_maps, channels), activation = _activated(class_maps, settings), 'none'
+    coder: Any = settings.coder
+    spread = coding is Coding.DISTRIBUTION
+    return detections.dense_detections(
+        class_maps,
+        box_maps,
+        factor_maps or (),
+        options_of(settings, activation, coder.coder if spread else coder, image_sizes, scales),
+        templates=[level.corners for level in settings.levels],
+        strides=[level.stride for level in settings.levels],
+        channels=channels,
+        coding=coding,
+        steps=coder.steps if spread else None,
+        per_prior=per == 'prior',
+        level_quota=settings.candidates if per == 'level' else None,
+        class_quota=settings.candidates if per == 'class' else None,
+    )
+
+
+@torch.no_grad()
+def _stepwise(
+    class_maps: Maps,
+    box_maps: Maps,
+    image_sizes: Sequence[Size | None],
+    settings: DenseSettings,
+    scales: Sequence[Scale] | None,
+    factor_maps: Maps | None,
+) -> Detections:
+    _check_fit(class_maps, box_maps, settings)
+    if class_maps[0].shape[0] != len(image_sizes):
+        raise InputError(f'The maps have {class_maps[0].shape[0]} images: pass a size for each.')
     maps, classes = _activated(class_maps, settings)
-    factored = factor_maps is not None and settings.top_k_per != 'prior'
-    compiled = _has_compiled_decoding(box_maps, settings)
     rule = settings.nms and settings.nms.limited_to(settings.limit or -1)
 
     def survivors_of(image: int, candidates: Candidates) -> Kept:
-        size, scale = image_sizes[image], None if scales is None else scales[image]
         scores = candidates.scores
-        if factored or not compiled:
-            priors, labels = divide(candidates.indices, classes)
-            sites = Sites(settings.levels, box_maps, priors, candidates.counts)
-        if factored:
-            scores = scores * sites.read(factor_maps or (), image)[0].sigmoid()
-        if compiled:
-            boxes, labels = _decode(candidates, classes, box_maps, image, size, scale, settings)
-        else:
-            boxes = rescaled(sites.decode(settings.coder, box_maps, image, size), scale)
+        priors, labels = divide(candidates.indices, classes)
+        sites = Sites(settings.levels, box_maps, priors, candidates.counts)
+        if factor_maps is not None and settings.top_k_per != 'prior':
+            scores = scores * sites.read(factor_maps, image)[0].sigmoid()
+        boxes = sites.decode(settings.coder, box_maps, image, image_sizes[image])
+        boxes = rescaled(boxes, None if scales is None else scales[image])
         if rule is None:
             large = is_large(boxes, settings.min_size) if settings.min_size >= 0 else slice(None)
             return Kept(boxes[large], scores[large], labels[large])
-        scores = scores if compiled else scores_of_large(scores, boxes, settings.min_size)
-        kept = survivors(Kept(boxes, scores, labels), rule, settings.class_agnostic)
-        return Kept(*(rows[:0] for rows in kept)) if settings.limit == 0 else kept
+        scores = scores_of_large(scores, boxes, settings.min_size)
+        return survivors(Kept(boxes, scores, labels), rule, settings.class_agnostic)
 
     if settings.top_k_per == 'prior':
         found = _best_class_of_each_prior(maps, factor_maps, classes, settings)
@@ -116,9 +186,9 @@ def _activated(class_maps: Maps, settings: DenseSettings) -> tuple[Maps, int]:
             scores = activation(rows)
         else:
             scores = rows.softmax(-1)[:, slice(1, None) if settings.background_first else slice(-1)]
-        priors = level.shape[1:].numel() // channels
-        maps.append(scores.unflatten(0, (level.shape[0], 1, priors)).permute(0, 3, 1, 2))
-    return maps, maps[0].shape[1]
+        cells = scores.unflatten(0, (level.shape[0], *level.shape[2:], level.shape[1] // channels))
+        maps.append(cells.flatten(3).permute(0, 3, 1, 2))
+    return maps, scores.shape[1]
 
 
 def _best_class_of_each_prior(
@@ -152,39 +222,7 @@ def _rows(scores: Tensor, priors: Tensor, classes: int) -> Tensor:
     return by_template[templates, :, cells]
 
 
-def _has_compiled_decoding(box_maps: Maps, settings: DenseSettings) -> bool:
-    anchored = settings.levels[0].table is not None and isinstance(settings.coder, DeltaCoder)
-    return anchored and settings.nms is not None and box_maps[0].is_cpu
-
-
-def _decode(
-    candidates: Candidates,
-    classes: int,
-    box_maps: Maps,
-    image: int,
-    size: Size | None,
-    scale: Scale | None,
-    settings: DenseSettings,
-) -> tuple[Tensor, Tensor]:
-    """Boxes and labels, in one compiled call that also drops the small ones."""
-    coder: Any = settings.coder
-    tables: list[Any] = [level.table for level in settings.levels]
-    return decode_anchors(
-        box_maps,
-        tables,
-        image,
-        candidates.indices,
-        candidates.counts,
-        classes=classes,
-        image_frame=frame(size if coder.clip else None, (1.0, 1.0) if scale is None else scale),
-        means=coder.means,
-        stds=coder.stds,
-        min_bbox_size=settings.min_size,
-        log_ratio_range=coder.log_ratio_range,
-    )
-
-
-def _check_fit(class_maps: Maps, box_maps: Maps, images: int, settings: DenseSettings) -> None:
+def _check_fit(class_maps: Maps, box_maps: Maps, settings: DenseSettings) -> None:
     templates = [level.templates.shape[0] for level in settings.levels]
     if len(templates) != len(class_maps):
         raise InputError(
@@ -202,5 +240,3 @@ def _check_fit(class_maps: Maps, box_maps: Maps, images: int, settings: DenseSet
             f'Class maps of {channels} channels do not fit {templates} priors a cell with '
             f'{settings.channels} scores each: match the prior generator to the head.'
         )
-    if class_maps[0].shape[0] != images:
-        raise InputError(f'The maps have {class_maps[0].shape[0]} images: pass a size for each.')

@@ -1,6 +1,7 @@
 """What happens to (N, 4) boxes between their decoding and NMS."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,11 @@ Scale = Sequence[float]  # the (x, y) factors by which the original image was re
 def at_least(size: float) -> float:
     """The `min_size` that keeps a side of exactly `size`. A side must exceed a `min_size`."""
     return torch.nextafter(*torch.tensor([size, -torch.inf], dtype=torch.float32)).item()
+
+
+def listed(pairs: Any) -> Any:
+    """The images' sizes or scales as numbers, if they came as a tensor."""
+    return pairs.tolist() if isinstance(pairs, Tensor) else pairs
 
 
 def rescaled(boxes: Tensor, scale: Scale | None) -> Tensor:

@@ -1,7 +1,7 @@
 """Where a head's priors, which are anchors or points, lie on each of its maps."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -19,6 +19,11 @@ class Level:
     stride: tuple[float, float]  # (x, y)
     table: NeighborTable | None = None
     prefilter: Callable[[Tensor], Tensor] | None = None
+    corners: list[float] = field(init=False)  # 4A numbers, which an exported graph can hold
+
+    def __post_init__(self) -> None:
+        boxes = self.templates.repeat(1, 4 // self.templates.shape[1])  # a point is an empty box
+        object.__setattr__(self, 'corners', boxes.flatten().tolist())
 
 
 def anchor_level(

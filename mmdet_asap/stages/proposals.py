@@ -11,6 +11,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..ops import Proposals, asap_nms, rpn_proposals, select
 from ..ops.proposals import rpn_work
+from ..ops.runtime.dispatch import lacks_kernel
 from .candidates import Candidates, unpadded
 from .coders import Coder, DeltaCoder
 from .frames import Scale, Size, rescaled, scores_of_large
@@ -51,7 +52,9 @@ def propose(
         boxes, scores, anchor_ids, counts = propose(logits, deltas, image_sizes, some, scales)
         return Proposals(boxes[:, :0], scores[:, :0], anchor_ids[:, :0], counts * 0)
     logits = _objectness(logits, settings)
-    if isinstance(settings.coder, DeltaCoder):
+    if isinstance(settings.coder, DeltaCoder) and not (
+        logits and lacks_kernel('rpn_proposals', logits[0])
+    ):
         return _fused(rpn_proposals, logits, deltas, image_sizes, settings, scales)
     return _stepwise(logits, deltas, image_sizes, settings, scales)
 
@@ -122,7 +125,7 @@ def _stepwise(
     settings: ProposalSettings,
     scales: Sequence[Scale] | None,
 ) -> Proposals:
-    """The same in three calls, for a coder that the kernels lack."""
+    """The same in three calls, for a coder or a device that the kernels lack."""
     levels, tables = settings.levels, settings.tables
     _check_fit(logits, deltas, levels, len(image_sizes))
     placed = [_placed(maps, table.steps) for maps, table in zip(logits, tables, strict=True)]

@@ -8,18 +8,10 @@ from torch import Tensor
 from torch.jit import is_tracing
 
 from ..errors import InputError
+from ..ops.detections import Detections
 from ..ops.greedy import suppress
 from ..ops.padding import is_mostly_padding
 from ..ops.rule import Rule
-
-
-class Detections(NamedTuple):
-    """Each image's detections, best first. Rows past its count are 0, with label -1."""
-
-    boxes: Tensor  # (B, K, 4)
-    scores: Tensor  # (B, K)
-    labels: Tensor  # (B, K)
-    counts: Tensor  # (B,)
 
 
 class Kept(NamedTuple):
@@ -34,6 +26,12 @@ def survivors(candidates: Kept, rule: Rule, class_agnostic: bool) -> Kept:
     boxes, scores, labels = candidates
     dets, rows = suppress(boxes, scores, None if class_agnostic else labels, rule)
     return Kept(dets[:, :4], dets[:, 4], labels.index_select(0, rows))
+
+
+def emptied(found: Detections) -> Detections:
+    """For a limit of 0."""
+    boxes, scores, labels, counts = found
+    return Detections(boxes[:, :0], scores[:, :0], labels[:, :0], torch.zeros_like(counts))
 
 
 def padded(images: Sequence[Kept], device: torch.device) -> Detections:
@@ -59,11 +57,18 @@ def per_image(counts: Tensor, *tensors: Tensor) -> list[list[Tensor]]:
     """Each image's real rows of some padded (B, K, ...) tensors. This waits for the device."""
     if is_tracing():  # a trace follows a tensor, and would take a number for a constant
         return [[whole[image, :count] for whole in tensors] for image, count in enumerate(counts)]
+    lengths, rows = counts.tolist(), tensors[0].shape[1]
+    if counts.is_cpu:  # where a copy for each image is cheap
+        return [_own_rows(tensors, image, count) for image, count in enumerate(lengths)]
+    longest = max(lengths, default=0)
+    if is_mostly_padding(rows, longest):
+        tensors, rows = tuple(whole.narrow_copy(1, 0, longest) for whole in tensors), longest
+    cuts = [image * rows + end for image, count in enumerate(lengths) for end in (0, count)]
+    parts = [whole.flatten(0, 1).tensor_split(cuts)[1::2] for whole in tensors]
+    return list(map(list, zip(*parts, strict=True)))
+
+
+def _own_rows(tensors: Sequence[Tensor], image: int, count: int) -> list[Tensor]:
     batch, rows = tensors[0].shape[:2]
-    images = []
-    for image, count in enumerate(counts.tolist()):
-        own = [whole[image] if count == rows else whole[image, :count] for whole in tensors]
-        if is_mostly_padding(batch * rows, count):
-            own = [part.clone() for part in own]
-        images.append(own)
-    return images
+    own = [whole[image] if count == rows else whole[image, :count] for whole in tensors]
+    return [part.clone() for part in own] if is_mostly_padding(batch * rows, count) else own

@@ -46,6 +46,6 @@ class BoxHeadMixin(StageMixin):
         if settings is None:
             arguments = rois, cls_scores, bbox_preds, metas, cfg, rescale
             return super().predict_by_feat(*arguments)  # type: ignore[misc]
-        inputs = [roi[:, 1:] for roi in rois], cls_scores, bbox_preds
+        inputs = rois, cls_scores, bbox_preds
         sizes = [meta['img_shape'] for meta in metas]
         return as_instances(final_boxes(*inputs, sizes, settings, scales_of(metas, rescale)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 from mmdet.models.dense_heads import GFLHead, TOODHead, YOLOXHead
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
@@ -51,7 +51,7 @@ class DenseHeadMixin(StageMixin):
             return super().predict_by_feat(*arguments)  # type: ignore[misc]
         found = dense_detections(
             described(cls_scores, metas),
-            bbox_preds,
+            described(bbox_preds, metas),
             self.image_sizes(metas),
             settings if with_nms else replace(settings, nms=None),
             scales_of(metas, rescale),

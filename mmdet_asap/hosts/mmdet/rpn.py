@@ -75,11 +75,12 @@ class RPNMixin(StageMixin):
         sizes = [meta['img_shape'] for meta in metas]
         found = propose(*maps, sizes, settings, scales_of(metas, rescale))
         as_objects = getattr(self.bbox_coder, 'use_box_type', False)
+        rows = found.boxes, found.scores, torch.zeros_like(found.anchor_ids)
         return [
             instances(
                 bboxes=HorizontalBoxes(boxes, clone=False) if as_objects else boxes,
                 scores=scores,
-                labels=torch.zeros_like(scores, dtype=torch.long),
+                labels=labels,
             )
-            for boxes, scores in per_image(found.counts, found.boxes, found.scores)
+            for boxes, scores, labels in per_image(found.counts, *rows)
         ]

@@ -54,13 +54,13 @@ Padded detect(HeadProblem& problem, const HeadOptions& options, int64_t candidat
   }
   problem.floor = floor_above(options.score_thr);
   if (problem.per_prior) problem.floor = float(options.score_thr);
+  problem.nms_floor = floor_above(options.nms_threshold);
   if (problem.ranks_logits()) {
-    if (problem.floor > 1) problem.class_quota = 0;
+    if (problem.floor > 1) problem.nms_floor = INFINITY;  // no logit rules out infinite ones
     problem.floor = least_logit(problem.floor);
   }
   problem.coder = make_coder(options.coder), problem.min_size = least_size(options.min_size);
-  problem.rule = options.rule, problem.nms_floor = floor_above(options.nms_threshold);
-  problem.class_agnostic = options.class_agnostic;
+  problem.rule = options.rule, problem.class_agnostic = options.class_agnostic;
 
   const int64_t limit = problem.limit = limited(candidates, options.max_num);
   const Tensor boxes = arguments.empty({batch, limit, 4}, at::kFloat);
