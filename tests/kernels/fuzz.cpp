@@ -338,18 +338,52 @@ void fuzz_select() {
   absorb(values), absorb(indices), absorb(count);
 }
 
-void fuzz_decode_anchors() {
+void fuzz_detect() {
   Store store;
-  const Lattice lattice = store.lattice(8);
-  const int height = pick({1, 9}), classes = pick({1, 80});
-  const Maps deltas = store.maps(4 * lattice.templates, height, 1 + edge_size());
-  vector<int64_t> indices(edge_size()), labels(indices.size());
-  for (int64_t& index : indices) index = below(int(deltas.size()) / 4 * classes);
-  vector<Box> corners(indices.size());
-  cpu::decode_anchors({deltas, lattice, 0, uint32_t(classes), {{0, 0, 0, 0}, {1, 1, 1, 1}, 4.135f, -4.135f},
-                       {0, 300, 70, 1, 0.5f}, pick({-infinity(), 9.f}), int64_t(indices.size()),
-                       indices.data(), corners.data(), labels.data()});
-  absorb(corners), absorb(labels);
+  HeadProblem problem{};
+  problem.has_rois = !below(4), problem.batch = 1;
+  problem.activation = Activation(below(3)), problem.classes = pick({1, 3, 18});
+  const bool dense = !problem.has_rois, background = !dense || problem.activation == Activation::kSoftmax;
+  problem.channels = problem.classes + background, problem.first_class = background && below(2);
+  problem.num_levels = dense ? pick({1, 3}) : 1, problem.num_steps = pick({1, 8, kMaxSteps});
+  problem.coding = dense ? Coding(below(5)) : pick({Coding::kDelta, Coding::kPrior});
+  problem.has_factors = dense && below(2), problem.per_prior = dense && !below(3);
+  const int per_cell = dense ? pick({1, 2}) : 1, height = dense ? pick({1, 5}) : 1;
+  const int width = below(20) ? 1 + edge_size() : 2100 / height, quota = pick({1, 100, 3000});
+  const int per_label = dense ? 0 : pick({0, 4});
+  const int codes = problem.coding == Coding::kDistribution ? 4 * problem.num_steps
+                                                            : 4 + per_label * (problem.classes - 1);
+  const vector<Box> templates = boxes(per_cell);
+  const vector<float> steps = numbers(problem.num_steps);
+  vector<HeadLevel> levels(problem.num_levels);
+  int indices = 0, candidates = 0;
+  for (int i = 0; i < problem.num_levels; ++i) {
+    HeadLevel& level = levels[i];
+    level.scores = store.maps(per_cell * problem.channels, height, width >> i);
+    level.codes = store.maps(per_cell * codes, height, width >> i, 2);
+    level.factors = store.maps(per_cell, height, width >> i);
+    level.rois = store.maps(pick({4, 5}), 1, width, 100);
+    level.templates = per_cell, level.stride_x = level.stride_y = float(8 << i);
+    level.codes_per_label = per_label, level.first_index = indices;
+    indices += level.priors() * problem.classes;
+    candidates += level.quota = lesser(quota, level.priors() * problem.classes);
+  }
+  const Frame frame = pick({Frame{0, 8.f * width, 60, 1, 0.5f},
+                            Frame{-infinity(), infinity(), infinity(), 1, 1}});
+  const int limit = problem.limit = lesser(limit_for(candidates), 300);
+  vector<Box> corners(limit);
+  vector<float> scores(limit);
+  vector<int64_t> labels(limit), count(1);
+  problem.levels = levels.data(), problem.templates = templates.data();
+  problem.frames = &frame, problem.steps = steps.data();
+  problem.floor = pick({-infinity(), 0.05f, 0.6f}), problem.class_quota = pick({5, INT32_MAX});
+  problem.coder = {{0, 0, 0, 0}, {1, 1, 1, 1}, 4.135f, -4.135f};
+  problem.min_size = pick({-infinity(), 0.f, 9.f}), problem.rule = rule();
+  problem.nms_floor = pick({-infinity(), 0.2f}), problem.class_agnostic = !below(3);
+  problem.boxes = corners.data(), problem.scores = scores.data();
+  problem.labels = labels.data(), problem.counts = count.data();
+  cpu::detect(problem, 0);
+  absorb(corners), absorb(scores), absorb(labels), absorb(count);
 }
 
 void fuzz_maxpool() {
@@ -370,7 +404,7 @@ int main() {
       {"nms", fuzz_nms},           {"multiclass_nms", fuzz_multiclass_nms},
       {"asap_nms", fuzz_asap_nms}, {"rpn_proposals", fuzz_rpn_proposals},
       {"select", fuzz_select},     {"maxpool", fuzz_maxpool},
-      {"decode_anchors", fuzz_decode_anchors}};
+      {"detect", fuzz_detect}};
   for (const auto& [name, fuzz] : kernels) {
     digest = 0;
     for (uint32_t seed = 0; seed < 300; ++seed) engine.seed(seed), fuzz();

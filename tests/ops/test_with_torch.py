@@ -8,9 +8,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from mmdet_asap import ops
+from mmdet_asap import ops, stages
 from mmdet_asap.errors import InputError
-from mmdet_asap.ops.decoding import decode_anchors, frame
 from mmdet_asap.ops.maxpool import maxpool, maxpool_windows
 from mmdet_asap.ops.runtime import dispatch
 from tests.ops import inputs
@@ -27,21 +26,24 @@ def calls(device='cpu', size=40):
     deltas = inputs.scores(rng, (2, 12, 5, size)).to(device)
     table, ids = ops.neighbor_table(base, 8, 0.3), torch.arange(size, device=device)
     windows = maxpool_windows(base, 8, 0.5, False).to(device)
-    coding = dict(classes=2, means=(0,) * 4, stds=(1,) * 4, min_bbox_size=-1)
-    coding['image_frame'] = frame((40, 300), (1, 1))
+    rule, sizes = stages.read_rule(HARD), [(40, 300)] * 2
+    dense = stages.DenseSettings((stages.anchor_level(base, 8),), 1, rule)
+    rois = [boxes], [scores], [deltas[0, :8, 0].T], sizes[:1], stages.BoxSettings(rule)
     return {
         'rpn_proposals': lambda: ops.rpn_proposals([logits], [deltas], [table], [(40, 300)] * 2),
         'select': lambda: ops.select([logits, deltas], 20, 0.5),
         'nms': lambda: ops.soft_nms(boxes, scores[:, 0]),
         'multiclass_nms': lambda: ops.multiclass_nms(boxes, scores, 0.3, HARD, 30),
         'asap_nms': lambda: ops.asap_nms(boxes, scores[:, 0], ids, table, (5, size)),
-        'decode_anchors': lambda: decode_anchors([deltas], [table], 1, ids, [size], **coding),
+        'dense_detections': lambda: stages.dense_detections([logits], [deltas], sizes, dense),
+        'box_detections': lambda: stages.final_boxes(*rois),
         'maxpool': lambda: [maxpool(logits, windows).nan_to_num()],
         'neighbor_table': lambda: [ops.neighbor_table(base, 8, 0.3).counts],
     }
 
 
-NAMES = ['rpn_proposals', 'select', 'nms', 'multiclass_nms', 'asap_nms']
+PADDED = ['rpn_proposals', 'select', 'dense_detections', 'box_detections']
+NAMES = [*PADDED, 'nms', 'multiclass_nms', 'asap_nms']
 
 
 def run_all(chosen):
@@ -53,7 +55,7 @@ def same(result, other):
 
 
 @NEEDS_FAKES
-@pytest.mark.parametrize('name', [*NAMES, 'decode_anchors', 'maxpool', 'neighbor_table'])
+@pytest.mark.parametrize('name', [*NAMES, 'maxpool', 'neighbor_table'])
 def test_opcheck(name, monkeypatch):
     call, seen = calls()[name], []
     call()
@@ -70,7 +72,7 @@ def test_opcheck(name, monkeypatch):
 @pytest.mark.parametrize('name', NAMES)
 def test_torch_compile_gives_the_eager_result(name):
     call = calls()[name]
-    padded = name in ('rpn_proposals', 'select')  # the others' sizes depend on the data
+    padded = name in PADDED  # the others' sizes depend on the data
     torch.compiler.reset()
     assert same(torch.compile(call, backend='aot_eager', fullgraph=padded)(), call())
 

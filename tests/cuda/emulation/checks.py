@@ -6,10 +6,12 @@ import os
 import re
 import signal
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
+from mmdet_asap import stages
 from mmdet_asap.ops import nms
 from mmdet_asap.ops.runtime import cuda, self_check
 from mmdet_asap.ops.runtime.toolchain import SOURCES
@@ -100,18 +102,33 @@ def usage(call):
     return [after - start for after, start in zip(emulation.usage(), before, strict=True)]
 
 
-def test_an_op_takes_two_or_three_launches(device, cases):
+def test_an_op_takes_few_launches(device, cases):
     launches = {
         name: usage(lambda: getattr(torch.ops.mmdet_asap_cuda, name)(*arguments))[0]  # noqa: B023
         for name, arguments, _ in cases
     }
-    assert launches == dict(rpn_proposals=3, asap_nms=3, select=2, nms=2, multiclass_nms=2)
+    expected = dict(rpn_proposals=3, asap_nms=3, select=2, nms=2, multiclass_nms=2)
+    assert launches == dict(expected, dense_detections=9, box_detections=9)
 
 
 def test_scratch_memory_is_linear(device):
     size = 200_000
     launches, scratch = usage(lambda: nms(torch.zeros(size, 4), torch.full([size], torch.nan), 0.5))
     assert launches == 2 and scratch < 49 * size
+
+
+@pytest.mark.parametrize('activation', ['sigmoid', 'softmax'])
+def test_a_dense_heads_scratch_memory_is_linear(device, activation):
+    def scratch(candidates):
+        rule, coder = stages.read_rule(None), stages.DistanceCoder()
+        settings = stages.DenseSettings((stages.point_level(8),), 20, rule, coder, activation, 1)
+        maps = [torch.zeros(1, 20, 50, 50)], [torch.zeros(1, 4, 50, 50)]
+        settings = replace(settings, candidates=candidates)
+        return usage(lambda: stages.dense_detections(*maps, [None], settings))[1]
+
+    size, fixed = 20 * 50 * 50, 250_000
+    assert scratch(None) < 68 * size + fixed
+    assert scratch(100) < (4 * size if activation == 'softmax' else 0) + fixed
 
 
 def test_a_kernel_that_fails_its_check_turns_off_only_its_op(device, monkeypatch):
