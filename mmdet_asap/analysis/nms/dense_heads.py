@@ -5,10 +5,13 @@ their own grids and coded their own way, so that their candidates are as many an
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import mmdet
 import torch
 from mmdet.models.dense_heads import GFLHead, RetinaHead, SSDHead, YOLOXHead
 from mmdet.registry import MODELS
@@ -42,6 +45,8 @@ HEADS = {
     'YOLOX': Stock('yolox/yolox_s_8xb8-300e_coco.py', (640, 640)),
     'SSD': Stock('ssd/ssd300_coco.py', (300, 300), (38, 19, 10, 5, 3, 1)),
 }
+# Focal loss leaves half of all cells above YOLOX's threshold, which its own loss would not.
+_OBJECTS, _SURE = 0.1, 2  # the share of its cells that pass, and each cell's best class logit
 _TILES = 2, 5  # rows and columns, for ten times the size
 _IMAGES, _TILED_IMAGES = 4, 2  # RetinaNet's tiled maps take 640 MB an image
 
@@ -66,7 +71,7 @@ def dense_head_cases(recordings: Sequence[Recording], device: torch.device) -> I
 
 
 def stock_head(name: str, classes: int) -> Any:
-    model = Config.fromfile(f'mmdet::{HEADS[name].config}').model
+    model = Config.fromfile(Path(mmdet.__file__).parent / '.mim/configs' / HEADS[name].config).model
     with DefaultScope.overwrite_default_scope('mmdet'):
         head = MODELS.build({**model.bbox_head, 'num_classes': classes, 'test_cfg': model.test_cfg})
     if isinstance(head, SSDHead):
@@ -130,17 +135,22 @@ def _made(head: Any, stock: Stock, source: Any, image: dict[str, Any]) -> tuple[
         chosen = cells.take_along_dim(best[:, :, None], 1).flatten(0, 1)  # its best anchors
         outputs = _coded(head, chosen[:, :-4], chosen[:, -4:], priors, generator.strides[number][0])
         levels.append([_as_map(rows, grid) for rows in outputs])
-    return list(map(list, zip(*levels, strict=True))), {**image['meta'], 'img_shape': size}
+    maps = list(map(list, zip(*levels, strict=True)))
+    if isinstance(head, YOLOXHead):
+        edge = torch.cat([level.flatten() for level in maps[2]]).quantile(1 - _OBJECTS)
+        least = head.test_cfg.score_thr * (1 + math.exp(-_SURE))
+        maps[2] = [level - edge + math.log(least / (1 - least)) for level in maps[2]]
+    return maps, {**image['meta'], 'img_shape': size}
 
 
 def _coded(head: Any, logits: Tensor, boxes: Tensor, priors: Tensor, stride: int) -> list[Tensor]:
     """The head's outputs, with a row for each prior."""
     boxes = torch.cat([boxes[:, :2], boxes[:, 2:].maximum(boxes[:, :2] + 1)], 1)
-    if isinstance(head, YOLOXHead):  # the best score is the objectness
+    if isinstance(head, YOLOXHead):
         centres, sides = bbox_xyxy_to_cxcywh(boxes).split(2, 1)
         codes = torch.cat([(centres - priors) / stride, (sides / stride).log()], 1)
         best = logits.amax(1, keepdim=True)
-        return [logits - best + 2, codes, best]
+        return [logits - best + _SURE, codes, best]
     encode: Callable[[Tensor, Tensor], Tensor] = head.bbox_coder.encode
     if isinstance(head, GFLHead):
         distances = encode(head.anchor_center(priors), boxes) / stride
