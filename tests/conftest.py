@@ -73,3 +73,10 @@ def trained_checkpoint(tmp_path_factory):
     start = f'load_from={checkpoint("faster_rcnn")}'
     main(['train', DEMO, '--work-dir', str(folder), '--cfg-options', start, *SHORT_TRAINING])
     return folder / 'epoch_1.pth'
+
+
+@pytest.fixture(scope='session')
+def lazy():
+    """A real device that is not the CPU."""
+    pytest.importorskip('torch._lazy.ts_backend').init()
+    return torch.device('lazy:0')

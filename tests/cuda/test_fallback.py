@@ -29,13 +29,6 @@ def undecided(monkeypatch, tmp_path):
     monkeypatch.setattr(nvcc, 'find', lambda: None)
 
 
-@pytest.fixture(scope='module')
-def lazy():
-    """A real device that is not the CPU."""
-    pytest.importorskip('torch._lazy.ts_backend').init()
-    return torch.device('lazy:0')
-
-
 def test_another_device_gets_the_cpus_result_back(lazy):
     boxes, scores = torch.tensor([[0.0, 0, 9, 9], [1, 1, 9, 9], [9, 9, 20, 20]]), torch.arange(3.0)
     dets, kept = nms(boxes.to(lazy), scores.to(lazy), 0.5)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from mmdet.models.dense_heads import GFLHead, TOODHead, YOLOXHead
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead

@@ -2,6 +2,7 @@
 // with a prior in each lane, so that sums run in the channels' order as they do on CUDA.
 #include "cpu/activate.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "cpu/simd.h"
@@ -10,7 +11,6 @@ namespace asap::cpu {
 namespace {
 
 constexpr int kTile = 16;
-constexpr int kSpan = 2048;  // cells whose running maxima stay in the first cache
 
 template <DType kDType>
 class Activator {
@@ -31,14 +31,14 @@ class Activator {
     if (problem_.per_prior && problem_.has_factors && problem_.activation != Activation::kNone) {
       mark_by_factor();
     } else if (problem_.activation == Activation::kSoftmax) {
-      level_.scores.channel_stride == 1 ? mark_by_rows() : mark_by_planes();
+      has_planes() ? mark_by_planes() : mark_by_rows();
     } else {
       std::fill_n(live_.data(), priors, 1);
     }
-    const uint8_t* live = live_.data();
+    const uint8_t *live = live_.data(), *end = live + priors;
     int size = 0;
-    for (uint32_t prior = 0; prior < priors; ++prior) {
-      priors_[size] = prior, size += live[prior];
+    for (const uint8_t* at = live; (at = std::find(at, end, 1)) != end; ++at) {
+      priors_[size++] = uint32_t(at - live);
       if (size == kTile) settle(size), size = 0;
     }
     if (size > 0) settle(size);
@@ -83,50 +83,60 @@ class Activator {
   // A softmax is below e^(logit - the background's logit).
   void mark_by_rows() {
     const Maps maps = level_.scores;
-    const int first = problem_.first_class, classes = problem_.classes, other = background();
+    const int64_t step = maps.channel_stride, first = problem_.first_class * step;
+    const int64_t other = background() * step, classes = problem_.classes;
     mark([=, channels = problem_.channels, image = image_, least = least_log_](const Site& site) {
       const int64_t at = maps.offset(image, site.template_id * channels, site.y, site.x);
       const float bound = value(maps, at + other) + least;
       int any = 0;
-      for (int64_t i = at + first; i < at + first + classes; ++i) any |= value(maps, i) >= bound;
+      if (step == 1) {  // apart, so that it vectorises
+        for (int64_t i = 0; i < classes; ++i) any |= value(maps, at + first + i) >= bound;
+      } else {
+        for (int64_t i = 0; i < classes; ++i) any |= value(maps, at + first + i * step) >= bound;
+      }
       return any;
     });
   }
 
-  // The same, for maps whose channels lie apart.
+  // Whether each channel is one run of memory, of at least a tile.
+  bool has_planes() const {
+    const Maps& maps = level_.scores;
+    return maps.x_stride == 1 && maps.y_stride == maps.width && maps.height * maps.width >= kTile;
+  }
+
+  // The same as `mark_by_rows`, in the order of memory.
   void mark_by_planes() {
     const Maps maps = level_.scores;
-    const bool joined = maps.y_stride == maps.width * maps.x_stride;
-    const int lines = joined ? 1 : maps.height, length = maps.width * (joined ? maps.height : 1);
-    for (int shape = 0; shape < level_.templates; ++shape) {
-      for (int line = 0; line < lines; ++line) {
-        for (int64_t x = 0; x < length; x += kSpan) {
-          const int64_t at = maps.offset(image_, shape * problem_.channels, line, x);
-          uint8_t* live = &live_[(int64_t(line) * length + x) * level_.templates + shape];
-          const int size = int(lesser<int64_t>(kSpan, length - x));
-          maps.x_stride == 1 ? mark_span(at, 1, size, live) : mark_span(at, maps.x_stride, size, live);
+    const int64_t cells = maps.height * maps.width, depth = level_.templates;
+    const int64_t tiles = (cells + kTile - 1) / kTile, last = cells - kTile;  // which overlaps
+    const float least = least_log_;
+    const Buffer<Row> buffer(tiles);
+    Row *best = buffer.data(), lowest;
+    std::fill_n(lowest.lanes, kTile, -infinity());
+    for (int shape = 0; shape < depth; ++shape) {
+      const int64_t first = maps.offset(image_, shape * problem_.channels, 0, 0);
+      std::fill_n(best, tiles, lowest);
+      for (int label = 0; label < problem_.classes; ++label) {
+        const int64_t plane = first + (problem_.first_class + label) * maps.channel_stride;
+        for (int64_t tile = 0; tile < tiles; ++tile) {
+          const int64_t at = plane + lesser(tile * kTile, last);
+          prefetch_ahead(static_cast<const char*>(maps.data) + at * (kDType == DType::kFloat ? 4 : 2));
+          Row row;
+          each_lane([&](int i) { row.lanes[i] = value(maps, at + i); });
+          for (int i = 0; i < kTile; i += kWidth) {
+            const Floats peaks = most(load(row.lanes + i), load(best[tile].lanes + i));
+            memcpy(best[tile].lanes + i, &peaks, sizeof peaks);
+          }
+        }
+      }
+      const int64_t other = first + background() * maps.channel_stride;
+      uint8_t* live = live_.data() + shape;
+      for (int64_t tile = 0; tile < tiles; ++tile) {
+        for (int64_t i = 0, cell = lesser(tile * kTile, last); i < kTile; ++i, ++cell) {
+          live[cell * depth] = best[tile].lanes[i] >= value(maps, other + cell) + least;
         }
       }
     }
-  }
-
-  ASAP_INLINE void mark_span(int64_t at, int64_t step, int size, uint8_t* live) const {
-    const Maps maps = level_.scores;
-    const int first = problem_.first_class, last = first + problem_.classes - 1;
-    float best[kSpan];
-    std::fill_n(best, size, -infinity());
-    for (int channel = first; channel <= last; channel += 4) {
-      int64_t planes[4];
-      for (int j = 0; j < 4; ++j) planes[j] = at + lesser(channel + j, last) * maps.channel_stride;
-      for (int i = 0; i < size; ++i) {
-        float peak = best[i];
-        for (int64_t plane : planes) peak = greater(peak, value(maps, plane + i * step));
-        best[i] = peak;
-      }
-    }
-    const int64_t other = at + background() * maps.channel_stride, depth = level_.templates;
-    const float least = least_log_;
-    for (int i = 0; i < size; ++i) live[i * depth] = best[i] >= value(maps, other + i * step) + least;
   }
 
   void settle(int size) {

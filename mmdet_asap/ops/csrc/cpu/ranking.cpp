@@ -196,20 +196,26 @@ void Ranking::take_samples(int64_t wanted) {
   samples_.reserve(size_t(2 * scores_ / spacing_ + 2));
   int64_t skip = spacing_ / 2;
   uint32_t noise = 0;
+  size_t taken = 0;
   for (int i = 0; i < num_sources_; ++i) {
     const Source& source = sources_[i];
     for_each_run(source, [&](const Run& run) {
       while (skip < run.size) {
         float score = source.maps.load(run.offset + skip * run.stride);
         if (source.factors) score = factored(source, run, score);
-        samples_[num_samples_] = make_key(score, uint32_t(num_samples_ * kMaxLevels + i));
-        num_samples_ += score >= floor_;
+        samples_[taken] = make_key(score, uint32_t(taken * kMaxLevels + i));
+        ++taken;
         // Uneven steps, as even ones could stay on one column or class.
         noise += 0x9e3779b9u;
         skip += (spacing_ + 1) / 2 + int64_t(uint64_t(noise) * uint64_t(spacing_) >> 32);
       }
       skip -= run.size;
     });
+  }
+  // Apart, as a store whose place depends on a sample keeps the cache misses from overlapping.
+  for (size_t i = 0; i < taken; ++i) {
+    const Key sample = samples_[i];
+    samples_[num_samples_] = sample, num_samples_ += key_score(sample) >= floor_;
   }
   spare_.reserve(num_samples_);
   sort_keys(samples_.data(), spare_.data(), num_samples_);
