@@ -28,9 +28,8 @@ class Sites:
     ) -> None:
         self._templates, self._counts = [level.templates for level in levels], counts
         self._per_cell = [templates.shape[0] for templates in self._templates]
-        self._levels = numbers.new_empty(len(numbers), dtype=torch.int32)
-        for level, part in enumerate(self._levels.split_with_sizes(counts)):
-            part.fill_(level)
+        runs = [numbers.new_full([count], i, dtype=torch.int32) for i, count in enumerate(counts)]
+        self._levels = torch.cat(runs)
         numbers = numbers.int()  # `select` refuses larger maps, and 32 bits divide faster
         self._area = self.spread([level.shape[2] * level.shape[3] for level in maps])
         self._cell, self._template = divide(numbers, self.spread(self._per_cell))
