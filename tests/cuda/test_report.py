@@ -20,6 +20,7 @@ build.load()  # the cached library depends on whether mmcv is there
 sys.modules.update(dict.fromkeys(others))
 from mmdet_asap.analysis.kernels import workloads
 workloads.RPNS.clear()
+workloads.RETINANET = workloads.RETINANET._replace(shape=(64, 96))
 runpy.run_module('tests.cuda.benchmark', run_name='__main__')
 """
 
@@ -52,6 +53,7 @@ def report(monkeypatch, tmp_path):
     write.path = tmp_path / 'report.md'
     monkeypatch.setattr(run, 'Run', OnAGpu)
     monkeypatch.setattr(workloads, 'RPNS', TINY)
+    monkeypatch.setattr(workloads, 'RETINANET', TINY['tiny'])
     monkeypatch.setattr('mmdet_asap.analysis.timing._TURN', 1e-4)
     return write
 
@@ -73,6 +75,18 @@ def test_stocks_steps_give_rpn_heads_proposals_and_so_do_ours():
     stock = workload.stock(peers.at_hand(CPU)['mmcv'], *workload.inputs)
     for boxes in stock[0], workload.ours(*workload.inputs).boxes[0]:
         torch.testing.assert_close(boxes, expected.bboxes, rtol=0, atol=1e-2)
+
+
+@pytest.mark.parametrize('kind', [workloads.OneStage, workloads.BoxHead])
+def test_stocks_steps_and_ours_give_the_same_detections(kind, monkeypatch):
+    monkeypatch.setattr(workloads, 'RETINANET', workloads.RETINANET._replace(shape=(256, 320)))
+    workload = kind()
+    ours = workload.ours(*workload.inputs)
+    for peer in peers.at_hand(CPU).values() or pytest.skip('no peer'):
+        boxes, scores = workload.stock(peer, *workload.inputs)
+        assert ours.counts.item() == len(boxes) > 8
+        torch.testing.assert_close(ours.boxes[0, : len(boxes)], boxes, rtol=0, atol=1e-2)
+        torch.testing.assert_close(ours.scores[0, : len(boxes)], scores)
 
 
 def test_every_declared_op_is_checked_and_timed(report, monkeypatch):

@@ -238,7 +238,7 @@ needs_export = pytest.mark.skipif(torch.__version__ < '2.6', reason='needs Dim.D
 
 
 @needs_export
-@pytest.mark.parametrize("seed", [1, 2, 5])
+@pytest.mark.parametrize('seed', [1, 2, 5])
 def test_the_dense_stage_exports_for_any_batch_and_size(seed):
     logits, codes, _, settings, *_ = dense_case(seed)
     depths = [logits[0].shape[1], codes[0].shape[1], len(settings.levels[0].templates)]

@@ -1,6 +1,6 @@
 """Seeded stand-ins for a network's outputs, which need no model.
 
-Shapes: N anchors or boxes, A templates a cell, H x W cells on a level.
+Shapes: N anchors or boxes, C classes, A templates a cell, H x W cells on a level.
 """
 
 import math
@@ -50,23 +50,27 @@ class Scene:
         scales = 32 * 12 ** torch.rand(8, 1, generator=self._generator)
         self.objects = corners(centres, scales * torch.tensor([0.8, 1.2]))
 
-    def maps(self, templates: Tensor, stride: int) -> list[Tensor]:
-        """A level's (1, A, H, W) logits and (1, 4A, H, W) deltas."""
+    def rois(self, count: int) -> Tensor:
+        """(N, 4) boxes that lie loosely on the objects."""
+        centres, sides = centres_and_sides(self.objects[torch.arange(count) % len(self.objects)])
+        noise = 0.3 * torch.randn(2, count, 2, generator=self._generator)
+        return corners(centres + sides * noise[0], sides * noise[1].exp())
+
+    def maps(self, templates: Tensor, stride: int, classes: int = 1) -> list[Tensor]:
+        """A level's (1, A * C, H, W) logits and (1, 4A, H, W) deltas."""
         size = [math.ceil(side / stride) for side in self.shape]
-        outputs = self.outputs(grid_anchors(templates, stride, *size))
+        outputs = self.outputs(grid_anchors(templates, stride, *size), classes)
         return [rows.view(1, *size, -1).permute(0, 3, 1, 2).contiguous() for rows in outputs]
 
-    def outputs(self, anchors: Tensor) -> tuple[Tensor, Tensor]:
-        """(N,) logits and (N, 4) deltas: an anchor that fits an object points at it."""
+    def outputs(self, anchors: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+        """(N, C) logits and (N, 4) deltas: an anchor that fits an object points at it."""
         centres, sides = centres_and_sides(anchors)
-        fit, targets = torch.zeros(len(anchors)), anchors
-        for box in self.objects:
-            overlap = anchors[:, 2:].minimum(box[2:]) - anchors[:, :2].maximum(box[:2])
-            shared = overlap.clamp(min=0).prod(1)
-            iou = shared / (sides.prod(1) + (box[2:] - box[:2]).prod() - shared)
-            fit, targets = fit.maximum(iou), torch.where((iou > fit)[:, None], box, targets)
-        target_centres, target_sides = centres_and_sides(targets)
+        starts = anchors[:, None, :2].maximum(self.objects[:, :2])
+        shared = (anchors[:, None, 2:].minimum(self.objects[:, 2:]) - starts).clamp(min=0).prod(2)
+        areas = sides.prod(1, keepdim=True) + centres_and_sides(self.objects)[1].prod(1)
+        fit, owners = (shared / (areas - shared)).max(1)
+        target_centres, target_sides = centres_and_sides(self.objects[owners])
         deltas = torch.cat([(target_centres - centres) / sides, (target_sides / sides).log()], 1)
-        noise = torch.randn(len(anchors), 5, generator=self._generator)
-        pull = (2 * fit).clamp(max=0.9)[:, None]
-        return 14 * fit - 7 + noise[:, 0], deltas * pull + 0.04 * noise[:, 1:]
+        noise = torch.randn(len(anchors), 4 + classes, generator=self._generator)
+        logits = (noise[:, 4:] - 7).scatter_add_(1, owners[:, None] % classes, 14 * fit[:, None])
+        return logits, deltas * (2 * fit).clamp(max=0.9)[:, None] + 0.04 * noise[:, :4]
