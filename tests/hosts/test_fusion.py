@@ -12,7 +12,7 @@ from torch import nn
 from mmdet_asap.hosts.mmdet.blocks import BLOCKS
 from mmdet_asap.hosts.mmdet.mmcv_ops import guard_mmcv_ops
 from mmdet_asap.hosts.network import pages
-from mmdet_asap.hosts.network.fusion import fuse_blocks
+from mmdet_asap.hosts.network.fusion import FusedResidual, Unit, fuse_blocks
 from mmdet_asap.hosts.network.parts import Plan, prepare_part, stock_layers
 from tests.hosts.small_models import PRECISIONS, Calls
 
@@ -129,6 +129,25 @@ def test_code_for_contiguous_maps_can_still_view_them():
             return x.view(len(x), -1)
 
     compare(*pair(chain(Flatten())), torch.randn(2, 3, 4, 4))
+
+
+def test_a_block_of_one_unit_never_writes_over_what_it_reads():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.relu, self.downsample = nn.Conv2d(6, 6, 3, padding=1), nn.ReLU(), None
+
+        def forward(self, x):
+            return self.relu(self.conv(x) + x)
+
+    class FusedBlock(FusedResidual, Block):
+        def units(self):
+            return [Unit(self.conv, activation=self.relu)]
+
+    stock, fast = pair(chain(Block(), Block()))
+    fuse_blocks(fast, {Block: FusedBlock})
+    calls = compare(stock, fast, torch.randn(1, 3, 16, 16))
+    assert len(calls.inputs('_convolution_pointwise')) == 3
 
 
 def test_gradients_and_teachers_get_the_stock_layers():

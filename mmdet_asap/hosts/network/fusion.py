@@ -78,7 +78,7 @@ class FusedResidual(Fused):
         for unit in units:
             y = unit(y)
         if self.downsample is None:
-            return last(y, x, spare)
+            return last(y, x, spare and y is not x)
         shortcut = self.downsample(x)
         return last(y, shortcut, spare=shortcut.data_ptr() != x.data_ptr())
 
