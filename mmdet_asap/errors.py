@@ -6,6 +6,11 @@ from collections.abc import Iterator
 class ASAPError(Exception):
     """The command line prints these without a traceback."""
 
+    @property
+    def cause(self) -> str:
+        """The message without its cure, which may not suit another caller."""
+        return str(self).rsplit(': ', 1)[0]
+
 
 class InputError(ASAPError, ValueError):
     """An argument, config, file or tensor that cannot be used."""

@@ -4,9 +4,9 @@ from mmdet.registry import HOOKS
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from ..hosts.network import check_network
-from ..models import accelerate
-from ..ops.arguments import check_fraction
+from mmdet_asap.hosts.network import check_network
+from mmdet_asap.models import accelerate
+from mmdet_asap.ops.arguments import check_fraction
 
 
 @HOOKS.register_module()

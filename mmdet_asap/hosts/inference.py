@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..ops.arguments import check_fraction
 from ..ops.runtime import build
 from ..stages import ASAPNMS, ProposalNMS, can_pool
-from .mixin import StageMixin, cause_of, check_stock_methods
+from .mixin import StageMixin, check_stock_methods
 from .swap import stock_class, swap
 
 Line = tuple[str, bool]  # for the log, and whether it warns
@@ -75,7 +75,7 @@ def replace_parts(
             check_stock_methods(module, mixin.replaces, (mixin.method, *mixin.bypasses))
             mixin.stage_settings(module, None)
         except InputError as error:
-            yield f'left the {mixin.stage} of {name}: {cause_of(error)}', True
+            yield f'left the {mixin.stage} of {name}: {error.cause}', True
             continue
         build.load()  # a failure should come now, and not at the first image
         swap(module, mixin)

@@ -56,9 +56,5 @@ def check_stock_methods(part: Any, stock: type, names: Iterable[str]) -> None:
             raise InputError(f'{stock.__name__}.{name} was patched')
 
 
-def cause_of(error: InputError) -> str:
-    return str(error).rsplit(': ', 1)[0]  # without the cure, which is for other callers
-
-
 def warn_of_stock(error: InputError, host: str) -> None:
     warnings.warn(f"mmdet_asap runs {host}'s slower code for this call. {error}", stacklevel=1)

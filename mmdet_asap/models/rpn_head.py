@@ -27,7 +27,7 @@ class ASAPRPNHead(RPNMixin, RPNHead):
         try:
             settings_of(self, self.test_cfg)
         except InputError as error:
-            if ': ' in str(error):  # it has a cure
+            if error.cause != str(error):  # it has a cure
                 raise
             raise InputError(
                 f'ASAPRPNHead cannot run, as {error}: use the stock RPNHead.'

@@ -75,7 +75,7 @@ def cuda_obstacle() -> str | None:
         return None
     if not torch.cuda.is_available() and os.environ.get('FORCE_CUDA') != '1':
         return 'no GPU is visible (to build for one anyway, set FORCE_CUDA=1)'
-    from torch.utils.cpp_extension import CUDA_HOME
+    from torch.utils.cpp_extension import CUDA_HOME  # it builds mmcv, and never uses pip's nvcc
 
     nvcc = CUDA_HOME and shutil.which(os.path.join(CUDA_HOME, 'bin', 'nvcc'))
     report = subprocess.run([nvcc, '-V'], capture_output=True, text=True).stdout if nvcc else ''

@@ -13,7 +13,7 @@ from mmdet_asap.hosts.mmdet.blocks import BLOCKS
 from mmdet_asap.hosts.mmdet.mmcv_ops import guard_mmcv_ops
 from mmdet_asap.hosts.network import pages
 from mmdet_asap.hosts.network.fusion import FusedResidual, Unit, fuse_blocks
-from mmdet_asap.hosts.network.parts import Plan, prepare_part, stock_layers
+from mmdet_asap.hosts.network.parts import PartPlan, prepare_part, stock_layers
 from tests.hosts.small_models import PRECISIONS, Calls
 
 BN, GN = dict(type='BN'), dict(type='GN', num_groups=2)
@@ -48,7 +48,7 @@ def pair(stock, precision='fp32'):
     stock.eval()
     fast = copy.deepcopy(stock)
     fuse_blocks(fast, BLOCKS)
-    prepare_part(fast, Plan(precision))
+    prepare_part(fast, PartPlan(precision))
     return stock, fast
 
 
@@ -129,6 +129,15 @@ def test_code_for_contiguous_maps_can_still_view_them():
             return x.view(len(x), -1)
 
     compare(*pair(chain(Flatten())), torch.randn(2, 3, 4, 4))
+
+
+def test_a_write_through_such_a_view_reaches_the_map():
+    class Double(nn.Module):
+        def forward(self, x):
+            x.view(len(x), -1).mul_(2)
+            return x
+
+    compare(*pair(chain(Double())), torch.randn(2, 3, 4, 4))
 
 
 def test_a_block_of_one_unit_never_writes_over_what_it_reads():

@@ -207,6 +207,26 @@ def test_a_model_around_a_detector_gets_ordinary_maps():
     assert all(x.dtype == torch.float32 and x.is_contiguous() for x in maps)
 
 
+@needs_bf16
+@pytest.mark.filterwarnings('ignore::DeprecationWarning')
+def test_one_part_can_be_traced_on_the_maps_of_the_part_before():
+    model = accelerate(trained(), network='bf16')
+    with torch.no_grad():
+        maps = model.backbone(torch.randn(1, 3, 64, 64))
+        traced = torch.jit.trace(model.neck, (maps,), check_trace=False)
+        assert maps[0].dtype == torch.bfloat16
+        torch.testing.assert_close(traced(maps), trained().neck([x.float() for x in maps]))
+
+
+@needs_bf16
+def test_a_head_whose_forward_was_replaced_gets_ordinary_maps():
+    model, seen = trained(), []
+    stock_forward = model.rpn_head.forward
+    model.rpn_head.forward = lambda maps: seen.extend(maps) or stock_forward(maps)
+    assert len(detect(accelerate(model, network='bf16')))
+    assert seen and all(x.dtype == torch.float32 and x.is_contiguous() for x in seen)
+
+
 def test_hooks_on_layers_see_stocks_values():
     def watch(model):
         seen = []

@@ -176,3 +176,13 @@ def test_the_surveys_check_notices_a_difference():
         [maps[0].flip(2)], *rest, **options
     )
     assert not gives_stock_results(other, mask_head(), cfg)
+
+
+@torch.no_grad()
+def test_hooks_on_an_extractors_layers_are_called(stock_calls):
+    stock, seen = extractor(), []
+    stock.roi_layers[0].register_forward_hook(lambda layer, given, pooled: seen.append(pooled))
+    twin(stock, 'layers')(*inputs())
+    assert len(seen) == 1 and not stock_calls
+    stock(*inputs())
+    torch.testing.assert_close(*seen)

@@ -9,9 +9,9 @@ from mmdet.models import FPN, ResNet, RPNHead
 from mmdet.models.backbones.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
-from mmdet_asap.hosts.network.fusion import Fused, FusedResidual, Unit, is_watched
-from mmdet_asap.hosts.network.pages import large_empty
-from mmdet_asap.hosts.network.parts import is_fusing
+from ..network.fusion import Fused, FusedResidual, Unit, is_watched
+from ..network.pages import large_empty
+from ..network.parts import is_fusing
 
 
 class FusedConvModule(Fused, ConvModule):

@@ -12,6 +12,7 @@ from ...errors import InputError
 from ...ops.arguments import check_positive
 from ...ops.runtime.dispatch import can_read
 from ...stages import PoolingSettings, can_pool, pool
+from ..network.fusion import is_watched
 from ..network.pages import idle_empty
 from ..swap import stock_class
 from .mixin import StageMixin, warn_of_stock
@@ -38,6 +39,8 @@ class ExtractorMixin(_PoolingMixin):
         strides, options = zip(*map(_read_layer, self.roi_layers), strict=True)
         if len(set(options)) > 1:
             raise InputError('its levels pool in different ways')
+        if any(map(is_watched, self.roi_layers)):
+            raise InputError('its RoI layers have hooks')
         size, sampling_ratio, aligned = options[0]
         finest_scale = check_positive('finest_scale', self.finest_scale)
         return PoolingSettings(strides, size, sampling_ratio, aligned, finest_scale)

@@ -11,7 +11,6 @@ from torch import nn
 from ...errors import InputError
 from ...ops.runtime import build
 from ...stages import read_rule
-from ..mixin import cause_of
 from ..swap import stock_class, swap, swapped_class
 from .box_head import BoxHeadMixin
 from .dense_heads import DenseHeadMixin, GFLMixin, TOODMixin, YOLOXMixin
@@ -104,7 +103,7 @@ def _choose(path: str, head: Any, cfg: Any) -> tuple[type | None, Outcome]:
     try:
         mixin = _mixin_of(head, cfg)
     except InputError as error:
-        return None, Outcome(path, name, 'stock', cause_of(error))
+        return None, Outcome(path, name, 'stock', error.cause)
     reason = ''
     if mixin is not OwnCodeMixin:
         try:
@@ -113,12 +112,12 @@ def _choose(path: str, head: Any, cfg: Any) -> tuple[type | None, Outcome]:
         except InputError as error:
             if mixin is RPNMixin and cfg and needs_our_stage(cfg['nms']):
                 raise
-            reason = cause_of(error)
+            reason = error.cause
     try:
         read_rule(cfg and cfg['nms'])
         swapped_class(stock_class(head), OwnCodeMixin)
     except InputError as error:
-        return None, Outcome(path, name, 'stock', cause_of(error))
+        return None, Outcome(path, name, 'stock', error.cause)
     return OwnCodeMixin, Outcome(path, name, 'nms', reason)
 
 

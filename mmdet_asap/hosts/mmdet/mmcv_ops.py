@@ -12,7 +12,7 @@ from mmcv.ops import DeformConv2d, ModulatedDeformConv2d, MultiScaleDeformableAt
 from mmdet.models import BaseRoIExtractor, FocalLoss, TOODHead
 from torch import Tensor, nn
 
-from mmdet_asap.hosts.network.tensors import (
+from ..network.tensors import (
     autocast_type,
     convert,
     first_float,
@@ -20,7 +20,7 @@ from mmdet_asap.hosts.network.tensors import (
     weight_of,
     without_autocast,
 )
-from mmdet_asap.hosts.swap import stock_class, swap
+from ..swap import stock_class, swap
 
 # These files of mmcv.ops hold ordinary torch layers.
 _TORCH_ONLY = ('mmcv.ops.merge_cells', 'mmcv.ops.deprecated_wrappers', 'mmcv.ops.cc_attention')
@@ -29,7 +29,7 @@ _TORCH_ONLY = ('mmcv.ops.merge_cells', 'mmcv.ops.deprecated_wrappers', 'mmcv.ops
 _TAKE_FP16 = DeformConv2d, ModulatedDeformConv2d, MultiScaleDeformableAttention
 
 
-class Guarded(nn.Module):
+class GuardedOp(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         for weight in self.parameters():
             if weight.dim() == 4 and weight.stride(3) != 1:  # the model was made channels-last
@@ -63,10 +63,10 @@ def _guard_of(module: nn.Module) -> type | None:
     if isinstance(module, TOODHead):
         return GuardedTOODHead
     if isinstance(module, BaseRoIExtractor):  # it would round the RoIs to the maps' type
-        return Guarded
+        return GuardedOp
     homes = {base.__module__ for base in stock.__mro__}.difference(_TORCH_ONLY)
     is_op = any(home.startswith('mmcv.ops.') for home in homes)
-    return Guarded if is_op or isinstance(module, FocalLoss) else None
+    return GuardedOp if is_op or isinstance(module, FocalLoss) else None
 
 
 def _call(op: Callable, args: Any, kwargs: Any, weight: Tensor | None = None) -> Any:

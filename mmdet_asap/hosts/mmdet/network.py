@@ -27,26 +27,26 @@ from mmdet.models.roi_heads.shared_heads import ResLayer
 from mmengine.model import BaseTTAModel, is_model_wrapper
 from torch import nn
 
-from mmdet_asap.hosts.mmdet.blocks import BLOCKS
-from mmdet_asap.hosts.mmdet.images import InPlacePreprocessor
-from mmdet_asap.hosts.mmdet.mmcv_ops import Guarded, guard_mmcv_ops
-from mmdet_asap.hosts.network import check_network
-from mmdet_asap.hosts.network.fusion import folding_line, fuse_blocks, runs_as
-from mmdet_asap.hosts.network.parts import (
-    Hidden,
-    Plan,
-    Precise,
+from ..network import check_network
+from ..network.fusion import folding_line, fuse_blocks, runs_as
+from ..network.parts import (
+    InBf16,
+    InFp32,
+    PartPlan,
     precision_lines,
     prepare_part,
     stock_layers,
 )
-from mmdet_asap.hosts.network.tensors import weight_of
-from mmdet_asap.hosts.swap import stock_class, swap
+from ..network.tensors import weight_of
+from ..swap import stock_class, swap
+from .blocks import BLOCKS
+from .images import InPlacePreprocessor
+from .mmcv_ops import GuardedOp, guard_mmcv_ops
 
 # Their `forward` takes any layout and type, and computes no coordinates.
-_PLAIN = (*BLOCKS, RetinaHead, BBoxHead, ConvFCBBoxHead, FCNMaskHead, ResLayer)
+_TAKE_ANY_MAP = (*BLOCKS, RetinaHead, BBoxHead, ConvFCBBoxHead, FCNMaskHead, ResLayer)
 _HEADS = (BaseDenseHead, BaseMaskHead, BBoxHead, FCNMaskHead)
-_PRECISE = ('fc_cls', 'fc_reg', 'retina_reg', 'conv_logits')
+_IN_FP32 = ('fc_cls', 'fc_reg', 'retina_reg', 'conv_logits')
 
 
 class StockTeacher(nn.Module):
@@ -76,7 +76,7 @@ def prepare_network(model: nn.Module, precision: str) -> list[tuple[str, bool]]:
     return [folding_line(model), *precision_lines(model, precision)]
 
 
-def _parts(module: Any, precision: str, alone: bool = True) -> Iterator[tuple[nn.Module, Plan]]:
+def _parts(module: Any, precision: str, alone: bool = True) -> Iterator[tuple[nn.Module, PartPlan]]:
     """A detector is not `alone` inside a model, such as a tracker, that may read its maps."""
     if isinstance(module, BaseDetector) and hasattr(module, 'backbone'):
         yield from _detector_parts(module, precision, alone)
@@ -88,7 +88,9 @@ def _parts(module: Any, precision: str, alone: bool = True) -> Iterator[tuple[nn
             yield from _parts(child, precision, alone)
 
 
-def _detector_parts(detector: Any, precision: str, alone: bool) -> Iterator[tuple[nn.Module, Plan]]:
+def _detector_parts(
+    detector: Any, precision: str, alone: bool
+) -> Iterator[tuple[nn.Module, PartPlan]]:
     children = {n: m for n, m in detector.named_children() if 'teacher' not in n}
     trunk = [children.pop(name) for name in ('backbone', 'neck') if name in children]
     heads = [head for child in children.values() for head in _heads(child)]
@@ -100,12 +102,15 @@ def _detector_parts(detector: Any, precision: str, alone: bool) -> Iterator[tupl
     takes_raw = (
         alone
         and is_stock
-        and all(map(_is_plain, heads))
+        and all(map(_takes_any_map, heads))
         and (roi_head is None or _has_methods(roi_head, (StandardRoIHead, CascadeRoIHead)))
     )
     for part in trunk:
         is_raw = takes_raw if part is trunk[-1] else is_stock
-        yield part, Plan(precision, 'raw' if is_raw else 'stock', views=not _is_plain(part))
+        yield (
+            part,
+            PartPlan(precision, 'raw' if is_raw else 'stock', views=not _takes_any_map(part)),
+        )
     for head in heads:
         plan = _head_plan(head, precision)
         yield head, plan._replace(outputs='float') if takes_raw else plan
@@ -121,30 +126,31 @@ def _heads(module: nn.Module) -> Iterator[nn.Module]:
             yield module
 
 
-def _head_plan(head: nn.Module, precision: str) -> Plan:
-    is_plain = _is_plain(head)
-    return Plan(precision, autocast=is_plain, views=not is_plain)
+def _head_plan(head: nn.Module, precision: str) -> PartPlan:
+    takes_any = _takes_any_map(head)
+    return PartPlan(precision, autocast=takes_any, views=not takes_any)
 
 
-def _mark_layers(part: nn.Module, plan: Plan) -> None:
+def _mark_layers(part: nn.Module, plan: PartPlan) -> None:
     for path, layer in part.named_modules():
         if plan.autocast:
-            if path in _PRECISE:
-                swap(layer, Precise)
+            if path in _IN_FP32:
+                swap(layer, InFp32)
         elif (
             (isinstance(layer, ConvModule) and layer.with_activation)
             or isinstance(layer, FFN)
             or (isinstance(layer, nn.Linear) and path.rpartition('.')[0].endswith('fcs'))
         ):
-            swap(layer, Hidden)
+            swap(layer, InBf16)
 
 
-def _is_plain(module: nn.Module) -> bool:
-    if isinstance(module, Guarded) or type(module).__module__.startswith('mmdet.models.losses.'):
+def _takes_any_map(module: nn.Module) -> bool:
+    if isinstance(module, GuardedOp) or type(module).__module__.startswith('mmdet.models.losses.'):
         return True
-    kinds = (nn.Sequential, nn.ModuleList, *_PLAIN)
+    kinds = (nn.Sequential, nn.ModuleList, *_TAKE_ANY_MAP)
     is_known = _is_torch(module) or any(runs_as(module, kind) for kind in kinds)
-    return is_known and all(map(_is_plain, module.children()))
+    is_known = is_known and 'forward' not in vars(module)
+    return is_known and all(map(_takes_any_map, module.children()))
 
 
 def _is_torch(module: nn.Module) -> bool:

@@ -77,7 +77,7 @@ def _with_ours(method: Any) -> Callable[..., Any] | None:
     """A copy of `method` that finds our functions under the stock names, if it calls any."""
     names: dict[str, Any] = method.__globals__
     swaps = {
-        name: _or_stock(ours, stock)
+        name: _or_stock(ours, names[name])
         for name, (ours, stock) in _OURS.items()
         if name in method.__code__.co_names and names.get(name) is stock
     }

@@ -8,7 +8,6 @@ from torch import nn
 
 from ...errors import InputError
 from ...ops.runtime import build
-from ..mixin import cause_of
 from ..swap import stock_class, swap
 from .extractors import ExtractorMixin, RoIAlignMixin
 from .heads import Outcome, with_test_cfg
@@ -39,7 +38,7 @@ def _accelerate(module: Any, cfg: Any) -> tuple[Any, str]:
                     mixin.stage_settings(part, cfg)
                     check_stock_methods(part, mixin.replaces, (method, *mixin.bypasses))
         except InputError as error:
-            reason = cause_of(error)
+            reason = error.cause
             continue
         build.load()  # a failure should come now, and not at the first validation
         for part in parts:

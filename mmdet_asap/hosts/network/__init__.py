@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from mmdet_asap.errors import InputError
-from mmdet_asap.hosts.network import onednn
+from ...errors import InputError
+from . import onednn
 
 _BF16_FLAGS = {'avx512_bf16', 'amx_bf16', 'bf16'}  # the last is Arm's
 

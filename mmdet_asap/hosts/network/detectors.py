@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from mmdet_asap.hosts.network.fusion import folding_line, fuse_blocks
-from mmdet_asap.hosts.network.parts import Plan, Precise, precision_lines, prepare_part
-from mmdet_asap.hosts.swap import stock_class, swap
+from ..swap import stock_class, swap
+from .fusion import folding_line, fuse_blocks
+from .parts import InFp32, PartPlan, precision_lines, prepare_part
 
 
 class Anatomy(NamedTuple):
@@ -33,21 +33,23 @@ def prepare_detectors(
             fuse_blocks(part, anatomy.blocks)
             for name, layer in part.named_modules():
                 if path != 'backbone' and re.fullmatch(anatomy.precise, name):
-                    swap(layer, Precise)
+                    swap(layer, InFp32)
             prepare_part(part, plan)
     if detectors:
         yield folding_line(model)
         yield from precision_lines(model, precision)
 
 
-def _parts(detector: Any, precision: str, anatomy: Anatomy) -> list[tuple[str, nn.Module, Plan]]:
+def _parts(
+    detector: Any, precision: str, anatomy: Anatomy
+) -> list[tuple[str, nn.Module, PartPlan]]:
     def is_stock(*modules: nn.Module) -> bool:
         homes = 'torch.nn.', 'torchvision.ops.', f'{anatomy.package}.'
         return all(stock_class(module).__module__.startswith(homes) for module in modules)
 
     # Never bf16 maps: each host's own RoI pooling would round the boxes to that type too.
     readers = set(detector.modules()) - set(detector.backbone.modules())
-    plan = Plan(precision, 'float' if is_stock(*readers) else 'stock')
+    plan = PartPlan(precision, 'float' if is_stock(*readers) else 'stock')
     parts = {'backbone': (detector.backbone, plan)}
     for path, head in detector.named_modules():
         is_inside = path.rpartition('.')[0] in parts

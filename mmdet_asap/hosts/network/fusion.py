@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mmdet_asap.hosts.network import onednn, weights
-from mmdet_asap.hosts.network.parts import is_fusing
-from mmdet_asap.hosts.network.tensors import autocast_type, convert
-from mmdet_asap.hosts.swap import stock_class, swap
+from ..swap import stock_class, swap
+from . import onednn, weights
+from .parts import is_fusing
+from .tensors import autocast_type, convert
 
 _LARGE_WEIGHT = 1 << 19  # values. MKL is as fast as oneDNN on smaller linear layers.
 
@@ -28,7 +28,7 @@ class Unit(NamedTuple):
 
     def __call__(self, x: Tensor, shortcut: Tensor | None = None, spare: bool = False) -> Tensor:
         """`shortcut` is added before the activation. If it is `spare`, it may be overwritten."""
-        if is_plain_conv(self.conv) and x.dim() == 4 and x.numel():
+        if is_fusable_conv(self.conv) and x.dim() == 4 and x.numel():
             return self.convolve(x, shortcut, spare)
         return _finish(self.conv(x), self.norm, shortcut, self.activation)
 
@@ -55,7 +55,7 @@ class Unit(NamedTuple):
     @property
     def folds(self) -> bool:
         """Whether the norm is folded in eval mode."""
-        return is_plain_conv(self.conv) and can_fold(self.norm)
+        return is_fusable_conv(self.conv) and can_fold(self.norm)
 
 
 class Fused(nn.Module):
@@ -112,7 +112,7 @@ class FusedSequential(Fused, nn.Sequential):
             elif is_open and type(layer) in onednn.ACTIVATIONS:
                 steps[-1] = steps[-1]._replace(activation=layer)
             else:
-                steps.append(Unit(layer) if is_plain_conv(layer) else layer)
+                steps.append(Unit(layer) if is_fusable_conv(layer) else layer)
         return steps
 
 
@@ -181,7 +181,7 @@ def runs_as(module: nn.Module, kind: type) -> bool:
     )
 
 
-def is_plain_conv(layer: Any) -> bool:
+def is_fusable_conv(layer: Any) -> bool:
     return (
         type(layer).forward is nn.Conv2d.forward
         and type(layer)._conv_forward is nn.Conv2d._conv_forward

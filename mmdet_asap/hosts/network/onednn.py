@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmdet_asap.hosts.network.pages import large_empty
+from .pages import large_empty
 
 ACTIVATIONS = {type(None): 'none', nn.ReLU: 'relu', nn.SiLU: 'swish', nn.Hardswish: 'hardswish'}
 

@@ -12,9 +12,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mmdet_asap.hosts import network
-from mmdet_asap.hosts.network import pages, weights
-from mmdet_asap.hosts.network.tensors import (
+from .. import network
+from ..swap import swap
+from . import pages, weights
+from .tensors import (
     AnyLayoutViews,
     autocast_type,
     convert,
@@ -23,28 +24,27 @@ from mmdet_asap.hosts.network.tensors import (
     weight_of,
     without_autocast,
 )
-from mmdet_asap.hosts.swap import swap
 
 # 'fp32' or 'bf16' inside a part, and 'stock' where no part may switch anything on.
 _running: ContextVar[str | None] = ContextVar('running', default=None)
 
 
-class Plan(NamedTuple):
+class PartPlan(NamedTuple):
     """How a part runs. Pickled models hold these."""
 
     precision: str
     # 'raw': as computed. 'float': in the weights' type. 'stock': contiguous too.
     outputs: Literal['raw', 'float', 'stock'] = 'stock'
-    # Whether bf16 covers the whole part but its `Precise` layers, or only its `Hidden` ones.
+    # Whether bf16 covers the whole part but its `InFp32` layers, or only its `InBf16` ones.
     autocast: bool = True
     # Whether it has code that may call `view` on a map.
     views: bool = True
 
 
-def prepare_part(module: Any, plan: Plan) -> None:
+def prepare_part(module: Any, plan: PartPlan) -> None:
     """Call it after any other `swap` of the module's `forward`, which must run inside this one."""
     module._network_plan = plan
-    swap(module, Part)
+    swap(module, PreparedPart)
 
 
 def is_fusing() -> bool:
@@ -66,20 +66,20 @@ def precision_lines(model: nn.Module, precision: str) -> list[tuple[str, bool]]:
     return [(f"network='bf16': this {weight.device.type} has no bf16, so it uses fp32", True)]
 
 
-class Part(nn.Module):
-    _network_plan: Plan
+class PreparedPart(nn.Module):
+    _network_plan: PartPlan
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         plan, weight = self._network_plan, weight_of(self)
-        if weight is None or _is_recorded():
+        if weight is None:
             return super().forward(*args, **kwargs)
-        in_bf16 = plan.precision == 'bf16' and _takes_bf16(weight)
+        if _is_recorded():
+            return super().forward(*_for_stock_layers(args, plan, weight), **kwargs)
         if self.training or torch.is_grad_enabled() or _running.get() == 'stock':
             pages.release()  # training needs the memory
             weights.forget(self)
-            if in_bf16 and not autocast_type(weight.device):  # the part before may have run fused
-                args = map_floats(lambda x: x.float() if x.dtype == torch.bfloat16 else x, args)
-            return super().forward(*args, **kwargs)
+            return super().forward(*_for_stock_layers(args, plan, weight), **kwargs)
+        in_bf16 = plan.precision == 'bf16' and _takes_bf16(weight)
         with contextlib.ExitStack() as stack:
             stack.enter_context(_run_as('bf16' if in_bf16 else 'fp32'))
             if in_bf16 and plan.autocast:
@@ -90,7 +90,7 @@ class Part(nn.Module):
         return outputs if plan.outputs == 'raw' else _restore(outputs, weight, plan.outputs)
 
 
-class Hidden(nn.Module):
+class InBf16(nn.Module):
     """A layer that computes in bf16 and returns fp32, in a part whose other code needs that."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +101,7 @@ class Hidden(nn.Module):
             return map_floats(Tensor.float, super().forward(*args, **kwargs))
 
 
-class Precise(nn.Module):
+class InFp32(nn.Module):
     """A layer that stays in fp32 in a bf16 part, as box regression must."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -122,6 +122,13 @@ def _run_as(precision: str) -> Iterator[None]:
 
 def _takes_bf16(weight: Tensor) -> bool:
     return weight.dtype == torch.float32 and network.has_bf16(weight.device)
+
+
+def _for_stock_layers(args: Any, plan: PartPlan, weight: Tensor) -> Any:
+    """The part before this one may have run fused, and given bf16."""
+    if plan.precision != 'bf16' or weight.dtype != torch.float32 or autocast_type(weight.device):
+        return args
+    return map_floats(lambda x: x.float() if x.dtype == torch.bfloat16 else x, args)
 
 
 def _bf16(device: torch.device) -> torch.autocast:

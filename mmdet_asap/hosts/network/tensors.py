@@ -56,7 +56,8 @@ class AnyLayoutViews(TorchFunctionMode):
         except RuntimeError:
             if func not in (Tensor.view, Tensor.view_as) or args[0].is_contiguous():
                 raise
-            return func(args[0].contiguous(), *args[1:], **(kwargs or {}))
+            args[0].set_(args[0].contiguous())  # so that a write to the view reaches the map
+            return func(*args, **(kwargs or {}))
 
 
 def _is_float(value: Any) -> bool:

@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from mmdet_asap.hosts.network import onednn
-from mmdet_asap.hosts.network.tensors import without_autocast
+from . import onednn
+from .tensors import without_autocast
 
 Operands = tuple[Tensor, Tensor | None]
 
