@@ -14,6 +14,7 @@ from mmengine.registry import init_default_scope
 
 import mmdet_asap
 from mmdet_asap.analysis import configs
+from mmdet_asap.analysis.heads import mend_ssd
 from mmdet_asap.analysis.images import build_dataset, read_batch
 from mmdet_asap.analysis.inputs import Choice, Inputs
 from mmdet_asap.engine.checkpoints import load_weights
@@ -101,6 +102,7 @@ def _build(cfg: Config, dataset: Any, device: torch.device) -> Any:
     if cfg.get('data_preprocessor'):
         arguments.setdefault('data_preprocessor', cfg.data_preprocessor)
     model = MODELS.build(arguments).to(device)
+    mend_ssd(model)
     model.dataset_meta = dataset.metainfo  # A rescorer checks its classes against these.
     for part in configs.hooks_of(cfg):
         hook = HOOKS.build({key: value for key, value in part.items() if key != 'priority'})

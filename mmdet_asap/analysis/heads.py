@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from mmdet.models.dense_heads import RPNHead
+from mmdet.models.dense_heads import RPNHead, SSDHead
 from mmdet.structures.bbox import get_box_tensor
 from torch import nn
 
@@ -28,6 +28,13 @@ def find_heads(model: Any) -> Heads:
     roi = getattr(model, 'roi_head', None)
     box = getattr(roi, 'bbox_head', None)
     return Heads(rpn, dense, roi, box[-1] if isinstance(box, nn.ModuleList) else box)
+
+
+def mend_ssd(model: nn.Module) -> None:
+    """Lets a stock SSDHead predict. MMDetection 3.3 reads its `loss_cls`, and it has none."""
+    for head in model.modules():
+        if isinstance(head, SSDHead) and not hasattr(head, 'loss_cls'):
+            head.loss_cls = None
 
 
 def as_rows(instances: Any) -> np.ndarray:

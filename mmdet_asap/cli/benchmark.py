@@ -17,7 +17,7 @@ _COMMANDS = {
     'nms': 'each op and stage against stock, and against other libraries',
 }
 _NMS_PARTS = ('proposals', 'detections', 'boxes', 'kept', 'classes', 'ops', 'threads', 'scattered')
-_PARTS = (*_NMS_PARTS, 'pooling', 'masks', 'growth')
+_PARTS = (*_NMS_PARTS, 'heads', 'pooling', 'masks', 'growth')
 
 
 def main(argv: Sequence[str]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.nn.functional import max_pool2d
+from torch.nn.functional import pad
 
 from mmdet_asap import stages
 from mmdet_asap.errors import InputError
@@ -245,7 +245,7 @@ def test_the_dense_stage_exports_for_any_batch_and_size(seed):
     settings, free = replace(settings, limit=40), torch.export.Dim.DYNAMIC
 
     def detect(features, sizes, scales):
-        levels = [level.split(depths, 1) for level in (features, max_pool2d(features, 2))]
+        levels = [level.split(depths, 1) for level in (features, pad(features, (1, 2)))]
         logits, codes, factors = zip(*levels, strict=True)
         return stages.dense_detections(logits, codes, sizes, settings, scales, factors)
 

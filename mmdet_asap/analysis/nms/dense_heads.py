@@ -1,7 +1,7 @@
-"""The benchmark's cases for seven dense heads, at their stock sizes and test configs.
+"""The benchmark's cases for dense heads, at their stock sizes and test configs.
 
-Only RetinaNet has a checkpoint. The other heads get its recorded scores and boxes, resampled to
-their own grids and coded their own way, so that their candidates are as many and as crowded.
+A head that has no checkpoint gets RetinaNet's recorded scores and boxes, resampled to its own grid
+and coded its own way, so that its candidates are as many and as crowded.
 """
 
 import copy
@@ -13,21 +13,23 @@ from typing import Any, NamedTuple
 
 import mmdet
 import torch
-from mmdet.models.dense_heads import GFLHead, RetinaHead, SSDHead, YOLOXHead
+from mmdet.models.dense_heads import GFLHead, RetinaHead, SSDHead, TOODHead, YOLOXHead
 from mmdet.registry import MODELS
 from mmdet.structures.bbox import bbox_xyxy_to_cxcywh
 from mmengine import Config, DefaultScope
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
-from mmdet_asap.analysis.heads import find_heads
+from mmdet_asap.analysis.heads import find_heads, mend_ssd
 from mmdet_asap.analysis.nms.cases import FLOOR, Case, _instances, _read
 from mmdet_asap.analysis.nms.recording import Recording
 from mmdet_asap.analysis.nms.workloads import seeded
 from mmdet_asap.analysis.timing import Call
+from mmdet_asap.hosts.mmdet.dense_heads import DenseHeadMixin
 from mmdet_asap.hosts.mmdet.heads import accelerate_heads
 
 Maps = list[list[Tensor]]  # class, box and any factor maps, for each level
+Inputs = Sequence[tuple[Maps, Any]]  # for each image, with its metadata
 
 
 class Stock(NamedTuple):
@@ -48,38 +50,52 @@ HEADS = {
 # Focal loss leaves half of all cells above YOLOX's threshold, which its own loss would not.
 _OBJECTS, _SURE = 0.1, 2  # the share of its cells that pass, and each cell's best class logit
 _TILES = 2, 5  # rows and columns, for ten times the size
-_IMAGES, _TILED_IMAGES = 4, 2  # RetinaNet's tiled maps take 640 MB an image
+_IMAGES = 4  # RetinaNet's tiled maps take 640 MB an image
+NOTE = (
+    "Generated maps are the recorded RetinaNet's scores and boxes, resampled to the head's own "
+    'grid and coded its own way. Candidates are the scores above score_thr. "10 times" lays ten '
+    'copies of the maps side by side, and Growth is its time over that of one.'
+)
 
 
-def dense_head_cases(recordings: Sequence[Recording], device: torch.device) -> Iterator[Case]:
-    """Nothing but for a recorded RetinaNet."""
-    found = ((find_heads(r.detector.model).dense, r.images) for r in recordings)
-    source, images = next((pair for pair in found if isinstance(pair[0], RetinaHead)), (None, []))
-    if source is None:
+def head_cases(recordings: Sequence[Recording], device: torch.device) -> Iterator[Case]:
+    """Each recorded dense head, and after a RetinaNet the stock heads of other kinds."""
+    recorded = {}
+    for recording in recordings:
+        source, ours = (
+            find_heads(m).dense for m in (recording.detector.model, recording.accelerated)
+        )
+        images = recording.images[:_IMAGES]
+        if isinstance(ours, DenseHeadMixin) and all('dense' in image for image in images):
+            recorded[type(source)] = source, images
+            inputs = [(image['dense'], image['meta']) for image in images]
+            yield from _cases(f'{recording.detector.name}, recorded', source, ours, inputs)
+    if RetinaHead not in recorded:
         return
+    source, images = recorded[RetinaHead]
     for name, stock in HEADS.items():
-        head = source if name == 'RetinaNet' else stock_head(name, source.num_classes).to(device)
-        ours = copy.deepcopy(head)
-        accelerate_heads(ours)
-        inputs = [
-            (image['dense'], image['meta']) if head is source else _made(head, stock, source, image)
-            for image in images[:_IMAGES]
-        ]
-        origin = 'recorded' if head is source else 'made'
-        yield _case(f'{name}, {origin}', {'stock': head, 'ours': ours}, inputs)
-        yield _case(f'{name}, 10 times', {'ours': ours}, [*map(_tiled, inputs[:_TILED_IMAGES])])
+        head = stock_head(name, source.num_classes).to(device)
+        if type(head) not in recorded:
+            ours = copy.deepcopy(head)
+            accelerate_heads(ours)
+            inputs = [_generated(head, stock, source, image) for image in images]
+            yield from _cases(f'{name}, generated', head, ours, inputs)
 
 
 def stock_head(name: str, classes: int) -> Any:
     model = Config.fromfile(Path(mmdet.__file__).parent / '.mim/configs' / HEADS[name].config).model
     with DefaultScope.overwrite_default_scope('mmdet'):
         head = MODELS.build({**model.bbox_head, 'num_classes': classes, 'test_cfg': model.test_cfg})
-    if isinstance(head, SSDHead):
-        head.loss_cls = None  # MMDetection 3.3 asks for one, and SSD has none
+    mend_ssd(head)
     return head.eval()
 
 
-def _case(name: str, heads: dict[str, Any], inputs: Sequence[tuple[Maps, Any]]) -> Case:
+def _cases(name: str, stock: Any, ours: Any, inputs: Inputs) -> Iterator[Case]:
+    yield _case(name, {'stock': stock, 'ours': ours}, inputs)
+    yield _case(f'{name}, 10 times', {'ours': ours}, list(map(_tiled, inputs)), enlarges=name)
+
+
+def _case(name: str, heads: dict[str, Any], inputs: Inputs, **facts: Any) -> Case:
     rivals: dict[str, list[Call]] = {
         label: [
             partial(head.predict_by_feat, *maps, batch_img_metas=[meta], rescale=True)
@@ -89,20 +105,20 @@ def _case(name: str, heads: dict[str, Any], inputs: Sequence[tuple[Maps, Any]]) 
     }
     rivals[FLOOR] = [partial(_read, maps[0]) for maps, _ in inputs]
     candidates = sum(_passing(heads['ours'], maps) for maps, _ in inputs) // len(inputs)
-    return Case(name, rivals, _instances, dict(candidates=candidates))
+    return Case(name, rivals, _instances, dict(facts, candidates=candidates))
 
 
 def _passing(head: Any, maps: Maps) -> int:
     """How many scores are above `score_thr`."""
     count = 0
     for number, level in enumerate(maps[0]):
-        if isinstance(head, SSDHead):
+        if not head.use_sigmoid_cls:
             scores = level.unflatten(1, (-1, head.cls_out_channels)).softmax(2)[:, :, :-1]
         elif isinstance(head, YOLOXHead):
             scores = level.amax(1, keepdim=True).sigmoid() * maps[2][number].sigmoid()
         else:
-            scores = level.sigmoid()
-        count += int((scores > head.test_cfg.score_thr).sum())
+            scores = level if isinstance(head, TOODHead) else level.sigmoid()
+        count += int((scores > head.test_cfg.get('score_thr', 0)).sum())
     return count
 
 
@@ -112,7 +128,7 @@ def _tiled(given: tuple[Maps, Any]) -> tuple[Maps, Any]:
     return [[level.tile(_TILES) for level in kind] for kind in maps], {**meta, 'img_shape': size}
 
 
-def _made(head: Any, stock: Stock, source: Any, image: dict[str, Any]) -> tuple[Maps, Any]:
+def _generated(head: Any, stock: Stock, source: Any, image: dict[str, Any]) -> tuple[Maps, Any]:
     """The maps in which `head` would say what `source` said."""
     logits, deltas = image['dense']
     generator, device = head.prior_generator, logits[0].device

@@ -9,7 +9,7 @@ import torch
 from mmdet_asap.analysis import configs, detectors, plots
 from mmdet_asap.analysis.agreement import agreement
 from mmdet_asap.analysis.inputs import Inputs, choose
-from mmdet_asap.analysis.nms import peers
+from mmdet_asap.analysis.nms import dense_heads, peers
 from mmdet_asap.analysis.nms.cases import FLOOR, Case, Cases
 from mmdet_asap.analysis.nms.growth import growth_cases
 from mmdet_asap.analysis.nms.masks import mask_cases
@@ -27,6 +27,7 @@ _COLUMNS = (
     Column('spread_ms', '+/-'),
     Column('speed_up', 'Speed-up'),
     Column('over_floor', 'Over floor'),
+    Column('growth', 'Growth', 1),
     Column('agreement', 'Same %', 1),
 )
 _LEGEND = (
@@ -34,12 +35,15 @@ _LEGEND = (
     'rounds. The floor is one amax over the logits, or for masks the zeroing of the output.'
 )
 
+Row = dict[str, Any]
+
 
 class Part(NamedTuple):
     cases: Callable[[Cases], Iterator[Case]]
     title: str
     needs: str  # of the detectors; nothing if it uses none
     axis: tuple[str, str] | None = None  # the fact that its plot runs over, and its label
+    note: str = ''
 
 
 _RPN = 'a detector with an RPNHead'
@@ -47,6 +51,12 @@ _PARTS = {
     'proposals': Part(Cases.proposals, "The RPN head's predict_by_feat", _RPN),
     'detections': Part(
         Cases.detections, "The last head's predict_by_feat", 'a dense head or an RoI box head'
+    ),
+    'heads': Part(
+        lambda cases: dense_heads.head_cases(cases.recordings, cases.device),
+        "Dense heads' predict_by_feat, and at ten times the size",
+        'a dense head that `accelerate` takes over whole',
+        note=dense_heads.NOTE,
     ),
     'pooling': Part(
         lambda cases: pooling_cases(cases.recordings, cases.peers, cases.device),
@@ -115,7 +125,7 @@ def run(
         try:
             for case in part.cases(cases):
                 progress(f'{name}: {case.name}')
-                table.rows += _measure(case, rounds, inputs.device)
+                table.rows += _with_growth(_measure(case, rounds, inputs.device), table.rows)
                 report.put(table)
         finally:
             if table.rows:
@@ -123,12 +133,13 @@ def run(
                 figure = plots.time_curves(rows, *part.axis) if part.axis else plots.time_bars(rows)
                 report.plot(name, figure)
         table.notes.append(_LEGEND if table.rows else f'Left out: this part needs {part.needs}.')
+        table.notes += [part.note] if part.note and table.rows else []
         table.notes += [*notes, *cases.refusals]
         notes, cases.refusals = [], []  # Each is said once.
         report.put(table)
 
 
-def _measure(case: Case, rounds: int, device: torch.device) -> list[dict[str, Any]]:
+def _measure(case: Case, rounds: int, device: torch.device) -> list[Row]:
     timings = race(case.rivals, rounds, device)
     reference, floor = next(iter(timings.values())), timings.get(FLOOR)
     expected = [case.read(output) for output in reference.outputs]
@@ -143,4 +154,13 @@ def _measure(case: Case, rounds: int, device: torch.device) -> list[dict[str, An
         if floor and timing is not floor:
             row['over_floor'] = timing.ms / floor.ms
         rows.append(row)
+    return rows
+
+
+def _with_growth(rows: list[Row], earlier: Sequence[Row]) -> list[Row]:
+    """Adds each method's time over its time in the case that this one enlarges, if any."""
+    times = {(row['case'], row['method']): row['ms'] for row in earlier}
+    for row in rows:
+        if before := times.get((row.get('enlarges'), row['method'])):
+            row['growth'] = row['ms'] / before
     return rows
