@@ -11,7 +11,8 @@ from contextlib import contextmanager
 
 from mmdet_asap.errors import ASAPError, chain
 
-_STACK = ('torch', 'mmengine', 'mmcv', 'mmdet', 'cv2', 'pycocotools', 'pkg_resources')
+_STACK = ('torch', 'mmengine', 'mmcv', 'mmdet', 'cv2', 'pkg_resources')
+_FOR_TABLES = ('matplotlib', 'pycocotools', 'rich', 'scipy')  # MMDetection brings them
 _FILE_FAULTS = 'ENOSPC EDQUOT EFBIG EROFS EACCES EISDIR ENOTDIR EEXIST ENAMETOOLONG EIO'.split()
 
 
@@ -32,7 +33,10 @@ def one_line_errors() -> Iterator[None]:
         where = f' ({error.filename})' if error.filename else ''
         _fail(f'{error.strerror}{where}. Check the path, its permissions and the free space.')
     except ImportError as error:
-        if (error.name or '').partition('.')[0] not in _STACK:
+        package = (error.name or '').partition('.')[0]
+        if package in _FOR_TABLES:
+            _fail(f'{error}. Run `pip install {" ".join(_FOR_TABLES)}`.')
+        if package not in _STACK:
             raise
         _fail(f'{error}. Run `mmdet-asap setup`, which builds or names what is missing.')
 

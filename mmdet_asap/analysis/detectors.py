@@ -14,9 +14,10 @@ from mmengine.registry import init_default_scope
 
 import mmdet_asap
 from mmdet_asap.analysis import configs
+from mmdet_asap.analysis.choices import Choice
 from mmdet_asap.analysis.heads import mend_ssd
 from mmdet_asap.analysis.images import build_dataset, read_batch
-from mmdet_asap.analysis.inputs import Choice, Inputs
+from mmdet_asap.analysis.inputs import Inputs
 from mmdet_asap.engine.checkpoints import load_weights
 from mmdet_asap.engine.configs import input_files
 from mmdet_asap.errors import BuildError, InputError

@@ -10,13 +10,11 @@ from mmengine import Config
 from mmengine.dataset import BaseDataset, pseudo_collate
 
 from mmdet_asap.analysis.accuracy import GroundTruth, Objects
-from mmdet_asap.analysis.report import is_plot
+from mmdet_asap.analysis.pictures import pictures_in
 from mmdet_asap.engine.annotations import checked_dataset
 from mmdet_asap.engine.configs import sections
 from mmdet_asap.engine.data_errors import data_errors
 from mmdet_asap.errors import InputError
-
-_PICTURES = {'.jpg', '.jpeg', '.png', '.bmp', '.tif', '.tiff', '.webp'}
 
 
 def build_dataset(cfg: Config, folder: str | None) -> Any:
@@ -71,16 +69,7 @@ class _Pictures(BaseDataset):
 
 
 def _folder_dataset(folder: Path, cfg: Config) -> BaseDataset:
-    files = sorted(
-        file
-        for file in folder.rglob('*')
-        if file.suffix.lower() in _PICTURES
-        and not any(part.startswith('.') for part in file.relative_to(folder).parts)
-        and file.is_file()
-        and not is_plot(file)
-    )
-    if not files:
-        raise InputError(f'--images {folder} holds no pictures. Give a folder of JPEGs or PNGs.')
+    files = pictures_in(folder)
     steps = next((p['pipeline'] for p in sections(cfg.test_dataloader) if 'pipeline' in p), None)
     if not steps:
         raise InputError(f'The test set of {cfg.filename} has no pipeline for --images. Add one.')

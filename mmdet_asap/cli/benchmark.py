@@ -2,10 +2,11 @@
 
 import argparse
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mmdet_asap.cli.run_flags import add_cfg_options, parse_options
+from mmdet_asap.errors import InputError
 
 if TYPE_CHECKING:
     from mmdet_asap.analysis.inputs import Inputs
@@ -24,29 +25,62 @@ def main(argv: Sequence[str]) -> None:
     command, args = _parse(argv)
 
     from mmdet_asap.analysis import machine, timing
+    from mmdet_asap.analysis.hosts import host_of, literal_options
     from mmdet_asap.analysis.inputs import Inputs
     from mmdet_asap.analysis.report import Report
-    from mmdet_asap.engine.config_errors import config_errors
 
+    host = _other_host(args, map(host_of, args.configs))
     inputs = Inputs(
         configs=args.configs,
         checkpoints=args.checkpoints,
         data_root=args.data_root,
         image_folder=args.images,
-        options=parse_options(args.cfg_options),
+        options=(literal_options if host else parse_options)(args.cfg_options),
         device=machine.choose_device(args.device),
         max_images=args.max_iter,
+        annotations=vars(args).get('annotations'),
     )
     report = Report(command, args.work_dir)
     try:
-        with timing.threads(args.threads), config_errors():
-            report.environment = machine.describe(inputs.device)
-            _run(command, args, inputs, report)
+        with timing.threads(args.threads):
+            if host:
+                _run_other_host(host, args, inputs, report)
+            else:
+                from mmdet_asap.engine.config_errors import config_errors
+
+                with config_errors():
+                    report.environment = machine.describe(inputs.device)
+                    _run(command, args, inputs, report)
         report.complete = True
     finally:
         if report.tables:
             report.save()
             report.print()
+
+
+def _other_host(args: argparse.Namespace, hosts: Iterable[str | None]) -> str | None:
+    """The framework of the command's detector, if that is not MMDetection."""
+    for name, host in zip(args.configs, hosts, strict=True):
+        if host and not vars(args).get('compare'):
+            raise InputError(f'{name} is a model of {host}. Use `benchmark fps --compare` for it.')
+        if host:
+            return host
+    if vars(args).get('annotations'):
+        raise InputError(
+            '--annotations is for Detectron2 and torchvision. Name the file in the config, as '
+            'test_dataloader.dataset.ann_file.'
+        )
+    return None
+
+
+def _run_other_host(
+    host: str, args: argparse.Namespace, inputs: 'Inputs', report: 'Report'
+) -> None:
+    from mmdet_asap.analysis.fps import other_hosts
+    from mmdet_asap.analysis.fps.table import Schedule
+
+    schedule = Schedule(args.repeat_num, args.num_warmup, args.log_interval)
+    other_hosts.run(host, inputs, report, schedule, gamma=args.gamma, networks=args.networks)
 
 
 def _run(command: str, args: argparse.Namespace, inputs: 'Inputs', report: 'Report') -> None:
@@ -57,7 +91,7 @@ def _run(command: str, args: argparse.Namespace, inputs: 'Inputs', report: 'Repo
 
         schedule = Schedule(args.repeat_num, args.num_warmup, args.log_interval)
         if args.compare:
-            steps.run(inputs, report, schedule, gamma=args.gamma)
+            steps.run(inputs, report, schedule, gamma=args.gamma, networks=args.networks)
         else:
             fps.run(inputs, report, schedule, gamma=args.gamma, fuse=args.fuse_conv_bn)
     elif command == 'sweep':
@@ -108,15 +142,18 @@ def _parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     single = 'sweep' if command == 'sweep' else '--compare' if vars(args).get('compare') else None
     if single and len(args.configs) > 1:
         parser.error(f'{single} takes one config; give its weights with --checkpoint')
-    if any(name.endswith('.pth') for name in args.configs):
+    if vars(args).get('annotations') and not args.images:
+        parser.error('--annotations needs --images, the folder of its pictures')
+    if any(name.endswith(('.pth', '.pkl')) for name in args.configs):
         parser.error('give weights with --checkpoints, after the configs')
     return command, args
 
 
 def _add_shared(parser: argparse.ArgumentParser, flag: Callable[..., None], command: str) -> None:
-    parser.add_argument(
-        'configs', nargs='*', metavar='CONFIG', help='files, or names of shipped configs'
-    )
+    text = 'files, or names of shipped configs'
+    if command == 'fps':
+        text += "; with --compare, also a Detectron2 config or a torchvision model's name"
+    parser.add_argument('configs', nargs='*', metavar='CONFIG', help=text)
     parser.add_argument(
         '--checkpoints',
         '--checkpoint',
@@ -149,6 +186,11 @@ def _add_fps(parser: argparse.ArgumentParser, flag: Callable[..., None]) -> None
     text = 'take one config from stock to its fastest, step by step, and give the lines to paste'
     mode.add_argument('--compare', action='store_true', help=text)
     mode.add_argument('--fuse-conv-bn', action='store_true', help='fold batch norm into convs')
+    networks = ['fp32', 'bf16']
+    text = 'the `network` steps of --compare; with no value, none'
+    flag('--networks', str, networks, text, 'NETWORK', nargs='*', choices=networks)
+    text = 'COCO annotations of --images, for a Detectron2 or torchvision model'
+    flag('--annotations', str, None, text, 'FILE')
     parser.add_argument('--task', choices=['inference'], help="as in MMDetection's benchmark.py")
 
 

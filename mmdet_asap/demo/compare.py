@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 
 import mmdet_asap
+from mmdet_asap.analysis.choices import choose
 from mmdet_asap.analysis.detectors import load_pair
 from mmdet_asap.analysis.fps.compare import ACCELERATED, STOCK, Step
-from mmdet_asap.analysis.inputs import Inputs, choose
+from mmdet_asap.analysis.inputs import Inputs
 from mmdet_asap.analysis.timed import TimedDetector, take_turns, warm_up
 from mmdet_asap.analysis.timed_mmdet import timed
 from mmdet_asap.hosts.mmdet.gamma import set_gamma

@@ -5,7 +5,6 @@ import re
 import shutil
 import sys
 import zipfile
-from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
 from http.client import HTTPException
@@ -23,18 +22,12 @@ from mmengine.runner import checkpoint as stock
 from tqdm import tqdm
 
 from mmdet_asap.engine import allow_list
+from mmdet_asap.engine.weights import DamagedCheckpointError, check_sums, copy_weights, load_file
 from mmdet_asap.errors import InputError
-from mmdet_asap.files import make_folder, replacing, verify_checksums
+from mmdet_asap.files import make_folder, replacing
 
 _URLS = ('http://', 'https://')
 _ALIASES = ('torchvision://', 'open-mmlab://', 'openmmlab://', 'mmcls://')
-_COPY = 'Copy or download the .pth file again.'
-# The ways in which torch's restricted loader names what it refuses.
-_REFUSED = re.compile(r"GLOBAL (\S+)|Unsupported global: (.+)|but got <class '(.+?)'>")
-
-
-class DamagedCheckpointError(InputError):
-    """The file is cut or garbled, as opposed to whole but refused."""
 
 
 def choose_checkpoint(cfg: mmengine.Config, given: str | None = None) -> str:
@@ -64,7 +57,7 @@ def fetch_checkpoint(source: str | Path) -> str:
 def read_checkpoint(source: str | Path, map_location: Any = 'cpu') -> dict[str, Any]:
     """What a checkpoint holds. On torch 2.6 and later, only tensors and plain data are read."""
     path = fetch_checkpoint(source)
-    _check_sums(path)
+    check_sums(path)
     return _load(path, map_location=map_location)
 
 
@@ -75,41 +68,7 @@ def peek_checkpoint(path: Path) -> dict[str, Any]:
 
 def _load(path: str, **options: Any) -> dict[str, Any]:
     allow_list.register()  # OneDL's mmengine takes some entries off the list whenever it loads.
-    try:
-        # Spelt out: an environment variable can turn the default off.
-        checkpoint = torch.load(path, weights_only=allow_list.SUPPORTED, **options)
-    except PermissionError as error:
-        raise InputError(f'Cannot read {path}: {error.strerror}. Check its owner.') from error
-    except Exception as error:  # A damaged pickle can raise anything.
-        _check_sums(path)
-        raise _refusal(path, error) from error
-    if not isinstance(checkpoint, dict) or not isinstance(
-        checkpoint.get('state_dict', {}), Mapping
-    ):
-        raise InputError(f"{path} holds no state_dict. Give a checkpoint of a detector's weights.")
-    return checkpoint
-
-
-def _check_sums(path: str) -> None:
-    try:
-        verify_checksums(path)
-    except Exception as error:
-        raise DamagedCheckpointError(f'Checkpoint {path} is damaged ({error}). {_COPY}') from error
-
-
-def _refusal(path: str, error: Exception) -> InputError:
-    cure = "Where it was trained, save its 'state_dict' alone, and use that file."
-    if held := _REFUSED.search(str(error)):
-        name = held[held.lastindex or 0]
-        return InputError(f'Checkpoint {path} holds {name}, which could run code. {cure}')
-    if zipfile.is_zipfile(path) and 'Unsupported operand' in str(error):
-        return InputError(
-            f"Checkpoint {path} was saved with a pickle_protocol that torch's safe loader cannot "
-            f'read. {cure}'
-        )
-    return DamagedCheckpointError(
-        f'{path} is not a torch checkpoint, or is damaged ({type(error).__name__}). {_COPY}'
-    )
+    return load_file(path, weights_only=allow_list.SUPPORTED, **options)
 
 
 def load_weights(model: torch.nn.Module, source: str | Path) -> dict[str, Any]:
@@ -124,22 +83,7 @@ def fit_weights(model: torch.nn.Module, checkpoint: Mapping[str, Any], name: str
 
     Spare weights are fine: a Mask R-CNN's checkpoint serves its RPN.
     """
-    model = unwrapped(model)
-    stored = checkpoint.get('state_dict', checkpoint)
-    state = OrderedDict((str(key).removeprefix('module.'), value) for key, value in stored.items())
-    # Modules rename the keys of their old versions by this.
-    vars(state)['_metadata'] = getattr(stored, '_metadata', None)
-    try:
-        missing = model.load_state_dict(state, strict=False).missing_keys
-        faults = [f'{key} is missing' for key in missing if 'num_batches_tracked' not in key]
-    except RuntimeError as error:
-        faults = [line.strip().rstrip('.') for line in str(error).splitlines()[1:]] or [str(error)]
-    if faults:
-        more = f' (and {len(faults) - 1} more)' if len(faults) > 1 else ''
-        raise InputError(
-            f'Checkpoint {name} does not fit the model: {faults[0]}{more}. '
-            'Use the config that it was trained with.'
-        )
+    copy_weights(unwrapped(model), checkpoint.get('state_dict', checkpoint), name)
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from mmengine import Config, print_log
 
-from mmdet_asap.engine.checkpoints import DamagedCheckpointError, peek_checkpoint, read_checkpoint
+from mmdet_asap.engine.checkpoints import peek_checkpoint, read_checkpoint
 from mmdet_asap.engine.configs import sections
+from mmdet_asap.engine.weights import DamagedCheckpointError
 from mmdet_asap.errors import InputError
 from mmdet_asap.files import replacing
 

@@ -55,7 +55,7 @@ class _TorchvisionHook(_Hook):
     def __init__(self, detector: Any, path: StrPath) -> None:
         super().__init__(path)
         ids: list[Any] = list(self.rescorer.categories)
-        count, has_background = _outputs(detector)
+        count, has_background = count_labels(detector)
         if all(type(key) is int and key >= 0 for key in ids) and max(ids) + 1 == count:
             # Its labels are the ids themselves, as in torchvision's COCO weights, which have gaps.
             self.labels = np.full(count, -1)
@@ -94,7 +94,7 @@ def add_hook(detector: Any, path: StrPath) -> bool:
     return True
 
 
-def _outputs(detector: Any) -> tuple[int, bool]:
+def count_labels(detector: Any) -> tuple[int, bool]:
     """How many labels a torchvision detector scores, and whether the first is the background."""
     try:
         if hasattr(detector, 'roi_heads'):

@@ -3,7 +3,7 @@
 import json
 
 import mmdet_asap
-from mmdet_asap.analysis.inputs import Choice
+from mmdet_asap.analysis.choices import Choice
 from mmdet_asap.cli.main import main
 from mmdet_asap.engine.configs import load_config
 

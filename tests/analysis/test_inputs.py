@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from mmdet_asap import demo as weights
-from mmdet_asap.analysis.inputs import Inputs, choose
+from mmdet_asap.analysis.choices import choose
+from mmdet_asap.analysis.inputs import Inputs
 from mmdet_asap.errors import InputError
 from tests.analysis.benchmarks import demo
 

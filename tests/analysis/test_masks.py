@@ -3,7 +3,8 @@ import torch
 
 from mmdet_asap.analysis import detectors
 from mmdet_asap.analysis.agreement import agreement
-from mmdet_asap.analysis.inputs import Inputs, choose
+from mmdet_asap.analysis.choices import choose
+from mmdet_asap.analysis.inputs import Inputs
 from mmdet_asap.analysis.nms import masks
 from mmdet_asap.analysis.nms.cases import FLOOR
 from mmdet_asap.analysis.nms.recording import Recording, _listen

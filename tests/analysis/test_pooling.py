@@ -6,7 +6,8 @@ from mmdet.models import SingleRoIExtractor
 
 from mmdet_asap.analysis import detectors
 from mmdet_asap.analysis.agreement import agreement
-from mmdet_asap.analysis.inputs import Inputs, choose
+from mmdet_asap.analysis.choices import choose
+from mmdet_asap.analysis.inputs import Inputs
 from mmdet_asap.analysis.nms import peers
 from mmdet_asap.analysis.nms.pooling import _peer, _sketch, pooling_cases
 from mmdet_asap.analysis.nms.pooling_peers import POOLING_PEERS

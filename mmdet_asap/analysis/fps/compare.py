@@ -10,6 +10,7 @@ from mmdet_asap.analysis.fps.table import Schedule, measure, put_table
 from mmdet_asap.analysis.report import Column, Report, Table, show
 from mmdet_asap.analysis.timed import LAYERS, OUR_STAGES, TimedDetector
 from mmdet_asap.analysis.timing import finite, speed_up
+from mmdet_asap.hosts import network
 
 Row = dict[str, Any]
 
@@ -51,6 +52,14 @@ _LEGEND = (
     f"equal stock's but for rounding; Matched % have a partner of their label at IoU {SAME_IOU}.",
     "Ours saves its ms outside the layers, and torch in the backbone, neck and heads' layers.",
 )
+
+
+def network_steps(names: Sequence[str], device: torch.device) -> tuple[list[Step], list[str]]:
+    """Those of these values of `network` that the device has, and a note on any other."""
+    steps = [step for step in (FP32, BF16) if step.network in names]
+    if BF16 in steps and not network.has_bf16(device):
+        return steps[:-1], [f'{BF16.name} is left out: this device has no bf16 instructions.']
+    return steps, []
 
 
 def compare(

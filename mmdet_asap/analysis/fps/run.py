@@ -7,9 +7,10 @@ from itertools import combinations
 import torch
 
 from mmdet_asap.analysis import configs, detectors
+from mmdet_asap.analysis.choices import choose
 from mmdet_asap.analysis.fps.table import Schedule, measure, put_table
 from mmdet_asap.analysis.gamma import apply_gamma
-from mmdet_asap.analysis.inputs import Inputs, choose
+from mmdet_asap.analysis.inputs import Inputs
 from mmdet_asap.analysis.report import Report, progress, show
 from mmdet_asap.analysis.timed import OUR_STAGES, TimedDetector
 from mmdet_asap.analysis.timed_mmdet import timed

@@ -1,42 +1,52 @@
 """`benchmark fps --compare` for an MMDetection config: a model for each step, and its lines."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 import mmdet_asap
 from mmdet_asap.analysis import configs, detectors
+from mmdet_asap.analysis.choices import choose
 from mmdet_asap.analysis.config_lines import config_lines
 from mmdet_asap.analysis.detectors import Detector
-from mmdet_asap.analysis.fps.compare import ACCELERATED, BF16, FP32, FUSED, STOCK, Step, compare
+from mmdet_asap.analysis.fps.compare import ACCELERATED, FUSED, STOCK, Step, compare, network_steps
 from mmdet_asap.analysis.fps.table import Schedule
 from mmdet_asap.analysis.gamma import apply_gamma, gamma_of
-from mmdet_asap.analysis.inputs import Inputs, choose
+from mmdet_asap.analysis.inputs import Inputs
 from mmdet_asap.analysis.report import Report, progress
 from mmdet_asap.analysis.timed_mmdet import timed
 from mmdet_asap.errors import InputError
-from mmdet_asap.hosts import network
 
 
 @torch.no_grad()
-def run(inputs: Inputs, report: Report, schedule: Schedule, *, gamma: float | None) -> None:
+def run(
+    inputs: Inputs,
+    report: Report,
+    schedule: Schedule,
+    *,
+    gamma: float | None,
+    networks: Sequence[str],
+) -> None:
     (choice,) = choose(inputs, ['greedy_faster_rcnn.py'])
     stock, ours = detectors.load_pair(choice, inputs)
     report.protect(detectors.files_read(choice, stock.dataset))
     report.environment['config'] = choice.name
     notes = [] if gamma is None else [apply_gamma([ours], gamma)]
     notes += [*_notes(ours, gamma), *configs.unmeasured(choice.cfg, 'fp16')]
-    steps = {STOCK: stock, FUSED: stock.copy(FUSED.name), **_our_steps(ours, inputs.device)}
+    steps = {STOCK: stock, FUSED: stock.copy(FUSED.name), ACCELERATED: ours}
+    with_network, left_out = network_steps(networks, inputs.device)
+    for step in with_network:
+        steps[step] = ours.copy(step.name)
+        mmdet_asap.accelerate(steps[step].model, network=step.network)
     try:
         detectors.fold_batch_norm(steps[FUSED])
     except InputError as error:
         del steps[FUSED]
         notes.append(f"{FUSED.name} is left out: mmcv's fuse_conv_bn fails ({error.__cause__}).")
-    if BF16 not in steps:
-        notes.append(f'{BF16.name} is left out: this device has no bf16 instructions.')
+    notes += left_out
     for note in notes:
         progress(note)
-    stock.name = STOCK.name
+    stock.name, ours.name = STOCK.name, ACCELERATED.name
 
     def how_to(step: Step) -> list[str]:
         took_gamma = gamma is not None and gamma == gamma_of(ours.model)
@@ -46,16 +56,6 @@ def run(inputs: Inputs, report: Report, schedule: Schedule, *, gamma: float | No
 
     rivals = {step: timed(detector, inputs.device) for step, detector in steps.items()}
     compare(rivals, report, schedule, notes, how_to)
-
-
-def _our_steps(accelerated: Detector, device: torch.device) -> dict[Step, Detector]:
-    """The accelerated detector, and a copy for each `network` that the device has."""
-    steps = {ACCELERATED: accelerated}
-    for step in (FP32, BF16) if network.has_bf16(device) else (FP32,):
-        steps[step] = accelerated.copy(step.name)
-        mmdet_asap.accelerate(steps[step].model, network=step.network)
-    accelerated.name = ACCELERATED.name
-    return steps
 
 
 def _notes(ours: Detector, gamma: float | None) -> Iterator[str]:

@@ -8,7 +8,8 @@ import torch
 
 from mmdet_asap.analysis import configs, detectors, plots
 from mmdet_asap.analysis.agreement import agreement
-from mmdet_asap.analysis.inputs import Inputs, choose
+from mmdet_asap.analysis.choices import choose
+from mmdet_asap.analysis.inputs import Inputs
 from mmdet_asap.analysis.nms import dense_heads, peers
 from mmdet_asap.analysis.nms.cases import FLOOR, Case, Cases
 from mmdet_asap.analysis.nms.growth import growth_cases

@@ -14,11 +14,12 @@ from torch import Tensor
 from mmdet_asap.analysis import configs, detectors, plots
 from mmdet_asap.analysis.accuracy import recall
 from mmdet_asap.analysis.agreement import agreement
+from mmdet_asap.analysis.choices import choose
 from mmdet_asap.analysis.config_lines import config_lines
 from mmdet_asap.analysis.detectors import Detector
 from mmdet_asap.analysis.heads import find_heads
 from mmdet_asap.analysis.images import ground_truth
-from mmdet_asap.analysis.inputs import Inputs, choose
+from mmdet_asap.analysis.inputs import Inputs
 from mmdet_asap.analysis.proposals import ProposalStage, Setting, with_own_setting
 from mmdet_asap.analysis.report import Column, Report, Table, over_images, progress
 from mmdet_asap.analysis.sweep import second_stage
