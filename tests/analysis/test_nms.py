@@ -129,6 +129,10 @@ def test_a_peer_is_asked_for_the_same_result(name):
         kept = ops.nms(boxes, scores, 0.2, max_num=limit)[1].tolist()
         assert len(kept) < 450
         assert peers.PEERS[name](boxes, scores, 0.2, limit)().tolist() == kept
+    if name in peers.LABEL_PEERS:
+        labels = torch.arange(500) % 3
+        kept = ops.batched_nms(boxes, scores, labels, dict(iou_threshold=0.2))[1].tolist()
+        assert peers.LABEL_PEERS[name](boxes, scores, labels, 0.2)().tolist() == kept
     if name in peers.CLASS_PEERS:
         scores = torch.rand(500, 4, generator=workloads.seeded(0))
         rule = dict(type='nms', iou_threshold=0.2)

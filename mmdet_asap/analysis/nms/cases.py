@@ -15,7 +15,7 @@ from mmdet_asap import ops
 from mmdet_asap.analysis.configs import is_ours
 from mmdet_asap.analysis.heads import find_heads
 from mmdet_asap.analysis.nms import workloads
-from mmdet_asap.analysis.nms.peers import CLASS_PEERS, PEERS
+from mmdet_asap.analysis.nms.peers import CLASS_PEERS, LABEL_PEERS, PEERS
 from mmdet_asap.analysis.nms.recording import Recording
 from mmdet_asap.analysis.proposals import ProposalStage, Setting, with_own_setting
 from mmdet_asap.analysis.timing import Call, threads
@@ -130,6 +130,8 @@ class Cases:
         labelled = [(boxes, scores, ids % 5) for boxes, scores, ids in inputs]
         cfg = dict(type='nms', iou_threshold=0.5)
         rivals = versus(mmcv.ops.batched_nms, ops.batched_nms, labelled, cfg)
+        for name in LABEL_PEERS.keys() & self.peers:
+            rivals[name] = [LABEL_PEERS[name](*own, 0.5) for own in labelled]
         yield Case(f'batched_nms, 5 labels, {few:,} boxes', rivals)
         logits = [image['rpn'][0][0] for image in self._rpns[0][0].images]
         count = min(1000, *(maps.numel() for maps in logits))

@@ -53,6 +53,12 @@ def _torchvision(boxes: Tensor, scores: Tensor, iou: float, limit: int) -> Call:
     return lambda: nms(boxes, scores, iou)[:limit]
 
 
+def _torchvision_by_label(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Call:
+    from torchvision.ops import batched_nms
+
+    return partial(batched_nms, boxes, scores, labels, iou)
+
+
 def _opencv(boxes: Tensor, scores: Tensor, iou: float, limit: int) -> Call:
     import cv2
 
@@ -179,6 +185,7 @@ def _one_class(peer: ClassPeer) -> Peer:
     return prepare
 
 
+LABEL_PEERS = {'torchvision': _torchvision_by_label}
 CLASS_PEERS: dict[str, ClassPeer] = {'OpenVINO': _openvino, 'ONNX Runtime': _onnxruntime}
 PEERS: dict[str, Peer] = {
     'torchvision': _torchvision,
