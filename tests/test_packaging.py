@@ -60,13 +60,13 @@ rois = torch.tensor([[0, 8, 8, 24, 24], [0, 8, 8, 24, 25.0]])
 pooled = stages.pool([torch.full((1, 2, 8, 8), 3.0)], rois, stages.PoolingSettings((4,)))
 settings = stages.BoxSettings(stages.read_rule(dict(type='nms', iou_threshold=0.5)))
 found = stages.final_boxes([rois[:, 1:]], [pooled.mean((2, 3))], [None], [(32, 32)], settings)
-box, label = found.boxes[0], found.labels[0]
+((box, score, label),) = stages.per_image(found.counts, *found[:3])
 masks = stages.final_masks(pooled[:1], box, label, (32, 32), stages.MaskSettings())
-print(found.counts.tolist(), found.scores.tolist(), masks.sum().item())
+print(found.counts.tolist(), score.tolist(), masks.sum().item())
 """
     env = {**os.environ, 'PYTHONPATH': os.pathsep.join(map(str, (site, tmp_path)))}
     log = run(sys.executable, '-S', '-c', script, cwd=tmp_path, env=env)
-    assert '[1] [[0.5]] 252' in log  # the mask fills its box, but for the four corners
+    assert '[1] [0.5] 252' in log  # the mask fills its box, but for the four corners
 
 
 def test_the_example_trains_resumes_and_tests_on_the_wheel(site, tmp_path):

@@ -16,6 +16,7 @@ from mmdet_asap.engine.checkpoints import fit_weights, unwrapped, use_safe_loade
 from mmdet_asap.engine.distributed import start_ranks
 from mmdet_asap.engine.writes import PictureCheckHook
 from mmdet_asap.errors import BuildError, InputError
+from mmdet_asap.hosts.swap import stock_class
 from mmdet_asap.rescoring.detector import rescore_after_merge
 from mmdet_asap.stack.devices import mmcv_fault
 
@@ -87,7 +88,8 @@ def build_runner(cfg: Config, *, fine_tuning: bool = False) -> Runner:
     rescore_after_merge(runner.model)
     fault = mmcv_fault(get_device())
     if fault:
-        if any(type(part).__module__.startswith('mmcv.ops') for part in runner.model.modules()):
+        homes = {stock_class(part).__module__ for part in runner.model.modules()}
+        if any(home.startswith('mmcv.ops') for home in homes):
             raise BuildError(fault)
         runner.logger.warning(f'Any stock NMS or focal loss in this model will fail. {fault}')
     return runner

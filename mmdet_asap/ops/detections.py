@@ -115,7 +115,8 @@ def box_detections(
 
 
 def _detect(op: Callable[..., Any], like: Tensor, own: Any, options: Options) -> Detections:
-    *arguments, limit = *own, *_shared(like, options)
+    *shared, limit = _shared(like, options)
+    arguments = *own, *shared
     if limit > 0 or not (like.is_cpu and can_read(like)):
         return Detections(*op(like, *arguments, limit))
     limit = _FIRST_ROOM  # filling a row of padding for every score could take most of the time

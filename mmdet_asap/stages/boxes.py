@@ -54,11 +54,10 @@ def final_boxes(
         scales: for each image, what its boxes are divided by before `min_size` and NMS.
         counts: (B,) how many RoIs are real, if the arguments are padded tensors.
     """
-    groups = [[given] if isinstance(given, Tensor) else given for given in (rois, logits, deltas)]
-    roi_groups, scores, codes = groups[0], groups[1], groups[2] or ()
+    roi_groups, scores = _groups(rois), _groups(logits)
     codes = [
         part.flatten(roi_groups[0].ndim - 1) if part.ndim > roi_groups[0].ndim else part
-        for part in codes
+        for part in _groups(deltas)
         if part is not None
     ]
     if settings.activation is not None:
@@ -80,9 +79,13 @@ def final_boxes(
         options = options_of(settings, activation, coder, image_sizes, scales)
         found = box_detections(roi_groups, scores, codes, options)
     else:
-        images = map(_images, (roi_groups, scores, codes))
+        images = _images(roi_groups), _images(scores), _images(codes)
         found = _stepwise(*images, listed(image_sizes), listed(scales), settings)
     return emptied(found) if settings.limit == 0 else found
+
+
+def _groups(given: Any) -> Sequence[Tensor]:
+    return [given] if isinstance(given, Tensor) else given or ()
 
 
 def _images(groups: Sequence[Tensor]) -> list[Tensor]:

@@ -1,4 +1,5 @@
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 from mmdet_asap import demo
 from mmdet_asap.cli.main import main
 from mmdet_asap.engine.checkpoints import read_checkpoint
+from mmdet_asap.ops.runtime import build
 from tests.runs import DEMO, ROOT, SHORT_TRAINING, metrics, run
 
 ON_CPU = {'PYTHON': sys.executable, 'CUDA_VISIBLE_DEVICES': '', 'OMP_NUM_THREADS': '1'}
@@ -20,7 +22,10 @@ def test_two_ranks_on_an_empty_build_cache_give_one_ranks_map(few_scenes, tmp_pa
     scenes = Path(demo.data_root())
     (tmp_path / 'cache').mkdir()
     (tmp_path / 'cache' / scenes.name).symlink_to(scenes)
+    # The ranks race to store their builds. What a compiler does in between is beside the point.
+    compiler = ['sh', '-c', 'for out; do :; done; cp "$0" "$out"', str(build.library_path())]
     env = {**os.environ, **ON_CPU, 'MMDET_ASAP_CACHE': str(tmp_path / 'cache')}
+    env['CXX'] = shlex.join(compiler)
     run(ROOT / 'tools/dist_test.sh', DEMO, 2, '--work-dir', tmp_path / 'two', *options, env=env)
     assert len(list((tmp_path / 'cache').rglob('*.so'))) == 1
     assert 'GPU number: 2' in next(tmp_path.glob('two/*/*.log')).read_text()

@@ -49,6 +49,16 @@ class Calls(TorchFunctionMode):
         return result
 
 
+class SplitsOnTheCpu(TorchFunctionMode):
+    """The lazy device loses track of the parts of a tensor, where a GPU would not."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function.__name__ not in ('unbind', 'split', 'split_with_sizes', 'chunk'):
+            return function(*arguments, **options or {})
+        whole, *rest = arguments
+        return tuple(p.to(whole.device) for p in function(whole.cpu(), *rest, **options or {}))
+
+
 class Head:
     """A stock head, its accelerated twin on a device, and inputs for both."""
 
@@ -127,7 +137,9 @@ def test_the_count_sees_stocks_calls_and_waits(lazy):
 def test_without_kernels_only_candidates_go_to_the_cpu(head, monkeypatch):
     inputs, copied, moved = head.inputs(2), [], dispatch.moved
     for level in inputs[1 if head.name == 'box' else 0]:
-        level[:, : -1 if head.name in ('box', 'SSD') else None] -= 12
+        level -= 12
+        if head.name in ('box', 'SSD'):  # but for the background
+            level[:, CLASSES :: CLASSES + 1] += 12
         level[0, 0] += 14
         level[1, 0] += 14
 
@@ -137,5 +149,7 @@ def test_without_kernels_only_candidates_go_to_the_cpu(head, monkeypatch):
         return moved(value, device)
 
     monkeypatch.setattr(dispatch, 'moved', counted)
-    head.check(head.run(head.ours, head.on_device(inputs)), inputs)
+    with SplitsOnTheCpu():
+        results = head.run(head.ours, head.on_device(inputs))
+    head.check(results, inputs)
     assert copied and all(tensor.ndim <= 2 and tensor.shape[1:] <= (8,) for tensor in copied)

@@ -52,9 +52,9 @@ class Subject(BaseSubject):
 
     def labels(self, categories: Collection[Id]) -> dict[Id, int] | None:
         count, has_background = count_labels(self.model)
-        ids = {key: key for key in categories if isinstance(key, int) and key >= 0}
+        ids = [key for key in categories if isinstance(key, int) and key >= 0]
         if ids and len(ids) == len(categories) and max(ids) + 1 == count:
-            return {**ids}  # as in torchvision's COCO weights, which have gaps
+            return {key: key for key in ids}  # as in torchvision's COCO weights, which have gaps
         spare = count - len(categories)
         return in_order(categories, spare) if has_background <= spare <= 1 else None
 

@@ -135,8 +135,7 @@ def _generated(head: Any, stock: Stock, source: Any, image: dict[str, Any]) -> t
     recorded = tuple(image['meta']['img_shape'][:2])
     size = stock.size or recorded
     grids = [(side, side) for side in stock.sides] or [
-        (size[0] // y, size[1] // x) if stock.size else level.shape[2:]
-        for (x, y), level in zip(generator.strides, logits, strict=False)
+        (math.ceil(size[0] / y), math.ceil(size[1] / x)) for x, y in generator.strides
     ]
     anchors = source.prior_generator.grid_priors([x.shape[2:] for x in logits], device=device)
     zoom = logits[0].new_tensor([size[1] / recorded[1], size[0] / recorded[0]] * 2)
@@ -149,7 +148,10 @@ def _generated(head: Any, stock: Stock, source: Any, image: dict[str, Any]) -> t
         cells = _rows(cells, cells.shape[1]).unflatten(1, (-1, both.shape[1]))
         best = cells[:, :, :-4].amax(2).topk(generator.num_base_priors[number]).indices
         chosen = cells.take_along_dim(best[:, :, None], 1).flatten(0, 1)  # its best anchors
-        outputs = _coded(head, chosen[:, :-4], chosen[:, -4:], priors, generator.strides[number][0])
+        # Resampling repeats cells, and stock takes tied scores in no fixed order.
+        jitter = 0.01 * torch.randn(len(chosen), 1, generator=seeded(number)).to(chosen)
+        scores = chosen[:, :-4] + jitter
+        outputs = _coded(head, scores, chosen[:, -4:], priors, generator.strides[number][0])
         levels.append([_as_map(rows, grid) for rows in outputs])
     maps = list(map(list, zip(*levels, strict=True)))
     if isinstance(head, YOLOXHead):
