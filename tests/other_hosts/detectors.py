@@ -245,7 +245,7 @@ class Ops(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def assert_same(results, expected, some=True):
+def assert_same(results, expected, some=True, slack=1):
     """Detections of nearly equal scores may have changed places."""
     assert len(results) == len(expected)
     assert not some or sum(len(image['scores']) for image in expected)
@@ -254,14 +254,14 @@ def assert_same(results, expected, some=True):
         assert next(forms) == next(forms)
         if not len(theirs['scores']):
             continue
-        torch.testing.assert_close(ours['scores'], theirs['scores'], atol=1e-3, rtol=0)
+        torch.testing.assert_close(ours['scores'], theirs['scores'], atol=1e-3 * slack, rtol=0)
         keys = [
             torch.column_stack([own['boxes'], own['labels'] * 100, own['scores'] * 100]).double()
             for own in (theirs, ours)
         ]
         twins = torch.cdist(*keys, p=1).argmin(1)
         for name, values in theirs.items():
-            close = torch.isclose(ours[name][twins].float(), values.float(), atol=0.05, rtol=0)
+            close = torch.isclose(ours[name][twins].float(), values.float(), 0, 0.05 * slack)
             # A pixel at the threshold, or a heatmap's near tie, may go either way.
             share = 0.99 if name in ('masks', 'keypoints') else 1
             assert close.double().mean() >= share, name

@@ -30,7 +30,8 @@ def test_fp32_folds_every_norm_and_keeps_the_results(name, caplog):
     caplog.set_level(logging.INFO, 'mmdet_asap')
     model = accelerate(stock(name), network='fp32')
     with Ops() as ops:
-        assert_same(predict(model), stock_results(name))
+        # This random network magnifies rounding: stock is as far from its own result in fp64.
+        assert_same(predict(model), stock_results(name), slack=10 if 'mobilenet' in name else 1)
     assert 'mkldnn::_convolution_pointwise' in ops.names
     assert not any('batch_norm' in op for op in ops.names)
     assert re.search(r'with ([1-9]\d*) of \1 batch norms folded', logged(caplog)[-1])

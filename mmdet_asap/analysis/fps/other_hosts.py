@@ -42,7 +42,9 @@ def run(
         name, next(iter(inputs.checkpoints), None), inputs.options
     )
     files, annotations = _pictures(inputs)
-    report.protect([*subject.files, *map(str, files), str(annotations.path) if annotations else None])
+    report.protect(
+        [*subject.files, *map(str, files), str(annotations.path) if annotations else None]
+    )
     files = files[: inputs.max_images]
     truth, notes = _truth(subject, annotations, len(files))
 
