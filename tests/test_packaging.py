@@ -1,6 +1,7 @@
 """The wheel, a project that uses it from outside the checkout, and the Makefile's steps."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from packaging.requirements import Requirement
 
 import mmdet_asap
 from mmdet_asap.engine.checkpoints import read_checkpoint
+from mmdet_asap.ops.runtime import toolchain
 from tests.runs import ROOT, metrics, run
 
 CACHES = shutil.ignore_patterns('__pycache__', 'data', 'work_dirs')
@@ -65,6 +67,9 @@ masks = stages.final_masks(pooled[:1], box, label, (32, 32), stages.MaskSettings
 print(found.counts.tolist(), score.tolist(), masks.sum().item())
 """
     env = {**os.environ, 'PYTHONPATH': os.pathsep.join(map(str, (site, tmp_path)))}
+    # Optimising would take most of this test's time, so the library gets a cache of its own.
+    env['CXX'] = shlex.join(['sh', '-c', '"$@" -O0', 'sh', *toolchain.compiler()])
+    env['MMDET_ASAP_CACHE'] = str(tmp_path / 'cache')
     log = run(sys.executable, '-S', '-c', script, cwd=tmp_path, env=env)
     assert '[1] [0.5] 252' in log  # the mask fills its box, but for the four corners
 

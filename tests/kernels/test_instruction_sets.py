@@ -1,5 +1,6 @@
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -41,10 +42,29 @@ def digest():
     return result.hexdigest()
 
 
+def share_objects(folder):
+    """Runs each compiler command once. The binding's is the slowest, and the same for every set."""
+    compile_one = toolchain.run
+
+    def run(command, output, recipe):
+        kept = Path(folder, hashlib.sha256(repr(command).encode()).hexdigest())
+        if not kept.exists():
+            compile_one(command, kept, recipe)
+        shutil.copy(kept, output)
+
+    toolchain.run = run
+
+
+@pytest.fixture(scope='module')
+def objects(tmp_path_factory):
+    return str(tmp_path_factory.mktemp('objects'))
+
+
 @pytest.mark.parametrize('name', SETS[:NATIVE])
-def test_a_lower_set_passes_the_property_tests_with_identical_results(name):
+def test_a_lower_set_passes_the_property_tests_with_identical_results(name, objects):
     script = (
         'from tests.kernels.test_instruction_sets import *\n'
+        f'share_objects({objects!r})\n'
         'print(toolchain.instruction_set(), digest())\n'
         'sys.exit(pytest.main(["-q", "-k", "not cuda and not emulat", *PROPERTIES]))'
     )
