@@ -64,7 +64,7 @@ setup: .venv/.ready
 
 .venv/.packages: setup.cfg setup.py | .venv/.torch
 	@echo '[3/4] Installing MMDetection and this project'
-	@$(INSTALL) --editable '.[stack,dev]'
+	@$(INSTALL) --editable '.[stack,export,dev]'
 	@touch $@
 
 .venv/.ready: .venv/.packages

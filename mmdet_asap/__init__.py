@@ -19,9 +19,12 @@ _HOMES = {
     'MaxPoolNMS': 'models',
     'two_scale': 'models.two_scale',
 }
+_PACKAGES = 'export', 'ops', 'rescoring', 'stages'
 
 
 def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f'{__name__}.{name}')
     if name not in _HOMES:
         raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
     try:
@@ -35,4 +38,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted([*globals(), *_HOMES])
+    return sorted([*globals(), *_HOMES, *_PACKAGES])

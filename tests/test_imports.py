@@ -13,6 +13,7 @@ LAYERS = [
     ['cli'],
     ['demo'],
     ['analysis'],
+    ['export'],
     ['engine'],
     ['stack'],
     ['models'],

@@ -11,10 +11,9 @@ from torch import nn
 import mmdet_asap
 from mmdet_asap.engine.configs import sections
 from mmdet_asap.errors import InputError
-from mmdet_asap.hosts.mmdet.methods import needs_our_stage
+from mmdet_asap.hosts.mmdet.methods import greedy_config, needs_our_stage
 
 HOOK_KEYS = ('default_hooks', 'custom_hooks')
-_STOCK_IOU = 0.7
 
 
 def kind_of(section: Mapping[str, Any], key: str = 'type') -> str:
@@ -69,7 +68,7 @@ def without(cfg: Config, *names: str) -> Config:
 
 def stock_config(cfg: Config) -> Config:
     """A copy with MMDetection's own heads and NMS: the baseline to compare with."""
-    cfg = without(cfg, 'gamma', 'network', 'rescorer')
+    cfg = without(with_exact_nms(cfg), 'network', 'rescorer')
     for key in HOOK_KEYS:
         cfg.pop(key, None)
     for part in list(sections(cfg.model)):
@@ -77,11 +76,16 @@ def stock_config(cfg: Config) -> Config:
             part[type_key(part)] = part.pop('base_type')
         elif kind_of(part) == 'ASAPRPNHead':
             part['type'] = 'mmdet.RPNHead' if cfg.get('default_scope') is None else 'RPNHead'
+    return cfg
+
+
+def with_exact_nms(cfg: Config) -> Config:
+    """A copy whose proposals go through greedy NMS, at the same threshold."""
+    cfg = without(cfg, 'gamma')
+    for part in list(sections(cfg.model)):
         nms = part.get('nms')
         if isinstance(nms, dict) and needs_our_stage(nms):
-            threshold = nms.get('iou_threshold')
-            threshold = _STOCK_IOU if threshold is None else threshold
-            part['nms'] = dict(type='nms', iou_threshold=threshold)
+            part['nms'] = greedy_config(nms)
     return cfg
 
 

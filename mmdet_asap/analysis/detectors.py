@@ -49,7 +49,7 @@ def load(choice: Choice, inputs: Inputs) -> Detector:
         raise BuildError(fault)
     init_default_scope(choice.cfg.get('default_scope') or 'mmdet')
     dataset = build_dataset(choice.cfg, inputs.image_folder)
-    model = _build(choice.cfg, dataset, inputs.device)
+    model = build(choice.cfg, dataset.metainfo, inputs.device)
     load_weights(model, choice.checkpoint)
     return Detector(*choice, model, dataset, min(len(dataset), inputs.max_images))
 
@@ -69,7 +69,7 @@ def load_pair(choice: Choice, inputs: Inputs) -> tuple[Detector, Detector]:
                 'stock class, or time both with `benchmark fps`.'
             )
     cfg = configs.without(choice.cfg, 'network')
-    model = mmdet_asap.accelerate(_build(cfg, stock.dataset, inputs.device))
+    model = mmdet_asap.accelerate(build(cfg, stock.dataset.metainfo, inputs.device))
     model.load_state_dict(stock.model.state_dict())
     return stock, replace(stock, cfg=cfg, model=model)
 
@@ -97,14 +97,14 @@ def fold_batch_norm(detector: Detector) -> None:
         ) from error
 
 
-def _build(cfg: Config, dataset: Any, device: torch.device) -> Any:
+def build(cfg: Config, metainfo: dict[str, Any], device: torch.device) -> Any:
     """What the Runner does with a config, up to loading the weights."""
     arguments = copy.deepcopy(cfg.model)  # Detectors write into their sections.
     if cfg.get('data_preprocessor'):
         arguments.setdefault('data_preprocessor', cfg.data_preprocessor)
     model = MODELS.build(arguments).to(device)
     mend_ssd(model)
-    model.dataset_meta = dataset.metainfo  # A rescorer checks its classes against these.
+    model.dataset_meta = metainfo  # A rescorer checks its classes against these.
     for part in configs.hooks_of(cfg):
         hook = HOOKS.build({key: value for key, value in part.items() if key != 'priority'})
         hook.before_run(SimpleNamespace(model=model))

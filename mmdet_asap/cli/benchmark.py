@@ -90,7 +90,11 @@ def _run(command: str, args: argparse.Namespace, inputs: 'Inputs', report: 'Repo
         from mmdet_asap.analysis.fps.table import Schedule
 
         schedule = Schedule(args.repeat_num, args.num_warmup, args.log_interval)
-        if args.compare:
+        if args.exported:
+            from mmdet_asap.analysis.fps import exported
+
+            exported.run(inputs, report, schedule, args.exported)
+        elif args.compare:
             steps.run(inputs, report, schedule, gamma=args.gamma, networks=args.networks)
         else:
             fps.run(inputs, report, schedule, gamma=args.gamma, fuse=args.fuse_conv_bn)
@@ -140,6 +144,9 @@ def _parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     {'fps': _add_fps, 'sweep': _add_sweep, 'nms': _add_nms}[command](parser, flag)
     args = parser.parse_intermixed_args(argv[1:])
     single = 'sweep' if command == 'sweep' else '--compare' if vars(args).get('compare') else None
+    single = '--exported' if vars(args).get('exported') else single
+    if single == '--exported' and args.gamma is not None:
+        parser.error('--gamma cannot change an exported file')
     if single and len(args.configs) > 1:
         parser.error(f'{single} takes one config; give its weights with --checkpoint')
     if vars(args).get('annotations') and not args.images:
@@ -186,6 +193,8 @@ def _add_fps(parser: argparse.ArgumentParser, flag: Callable[..., None]) -> None
     text = 'take one config from stock to its fastest, step by step, and give the lines to paste'
     mode.add_argument('--compare', action='store_true', help=text)
     mode.add_argument('--fuse-conv-bn', action='store_true', help='fold batch norm into convs')
+    text = "time these files of `mmdet-asap export` beside the config's model, on each runtime"
+    mode.add_argument('--exported', nargs='+', metavar='FILE', help=text)
     networks = ['fp32', 'bf16']
     text = 'the `network` steps of --compare; with no value, none'
     flag('--networks', str, networks, text, 'NETWORK', nargs='*', choices=networks)

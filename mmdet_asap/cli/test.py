@@ -33,11 +33,22 @@ def main(argv: Sequence[str]) -> None:
     from mmdet_asap.engine.data_errors import data_errors
     from mmdet_asap.engine.runner import build_runner
     from mmdet_asap.engine.writes import safe_writes
+    from mmdet_asap.export.runtimes import RUNTIMES
 
-    cfg.load_from = choose_checkpoint(cfg, args.checkpoint)
+    source = choose_checkpoint(cfg, args.checkpoint)
+    is_exported = source.lower().endswith(tuple(RUNTIMES.values()))
+    if is_exported:
+        from mmdet_asap.export.scoring import use_file
+
+        if args.tta:
+            raise InputError(f'--tta needs a checkpoint, and {source} is an exported file.')
+        use_file(cfg, source, args.runtime)
+    elif args.runtime:
+        raise InputError(f'--runtime is for an exported file, and {source} is none. Leave it out.')
+    cfg.load_from = None if is_exported else source
     cfg.resume = False  # A config dumped by a resumed run has it on.
     if args.out:
-        check_output(args.out, input_files(cfg))
+        check_output(args.out, [*input_files(cfg), source])
     if args.show or args.show_dir:
         if not (cfg.get('default_hooks') or {}).get('visualization'):
             raise InputError(
@@ -47,7 +58,7 @@ def main(argv: Sequence[str]) -> None:
         cfg = trigger_visualization_hook(cfg, args)
     if args.tta:
         _augment(cfg)
-    with safe_writes(cfg, testing=True), config_errors():
+    with safe_writes(cfg, testing=True, more_inputs=[source]), config_errors():
         runner = build_runner(cfg)
         with data_errors():
             # As init_detector does. A rescorer checks its classes against these.
@@ -60,8 +71,11 @@ def main(argv: Sequence[str]) -> None:
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = make_parser('test', 'Evaluate a detector.')
     parser.add_argument(
-        'checkpoint', nargs='?', help="a path or URL (default: the config's test_checkpoint)"
+        'checkpoint',
+        nargs='?',
+        help="a path or URL, or an exported file (default: the config's test_checkpoint)",
     )
+    parser.add_argument('--runtime', help='for an .onnx file: onnxruntime (default) or openvino')
     parser.add_argument('--out', metavar='FILE.pkl', help='save the predictions')
     parser.add_argument('--show', action='store_true', help='show the detections in a window')
     parser.add_argument(

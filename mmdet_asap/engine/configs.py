@@ -61,7 +61,7 @@ def load_config(
     if 'model' not in cfg:
         raise InputError(f"Config {path} has no model. Give a detector's config.")
     for split in splits:
-        _check_data(cfg, split)
+        check_data(cfg, split)
     return cfg
 
 
@@ -138,7 +138,7 @@ def _moved(node: Any, old: str, new: str) -> Any:
     return moved
 
 
-def _check_data(cfg: Config, split: str) -> None:
+def check_data(cfg: Config, split: str) -> None:
     for section in sections([cfg.get(f'{split}_dataloader'), cfg.get(f'{split}_evaluator')]):
         if section.get('backend_args'):
             continue

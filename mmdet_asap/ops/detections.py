@@ -21,7 +21,7 @@ from .runtime.dispatch import can_read, declare
 from .runtime.self_check import Samples
 
 MAX_STEPS = 32  # core/head.h's kMaxSteps
-_ACTIVATIONS = 'none', 'sigmoid', 'softmax'
+ACTIVATIONS = 'none', 'sigmoid', 'softmax'
 # With no limit, a CPU result gets this much room at first. More costs another call.
 _FIRST_ROOM, _GROWTH = 1 << 14, 8
 
@@ -126,8 +126,8 @@ def _detect(op: Callable[..., Any], like: Tensor, own: Any, options: Options) ->
 
 
 def _shared(like: Tensor, options: Options) -> tuple[Any, ...]:
-    if options.activation not in _ACTIVATIONS:
-        raise InputError(f'activation is {options.activation!r}: use one of {_ACTIVATIONS}.')
+    if options.activation not in ACTIVATIONS:
+        raise InputError(f'activation is {options.activation!r}: use one of {ACTIVATIONS}.')
     sizes, scales = options.image_sizes, options.scales
     if isinstance(sizes, Tensor) or isinstance(scales, Tensor):
         listed, rows = [], frame_rows(like, sizes, scales, options.clip)
@@ -141,7 +141,7 @@ def _shared(like: Tensor, options: Options) -> tuple[Any, ...]:
     return (
         listed,
         rows,
-        _ACTIVATIONS.index(options.activation),
+        ACTIVATIONS.index(options.activation),
         options.background_first,
         coder,
         check_threshold('score_threshold', options.score_threshold),
@@ -158,7 +158,7 @@ def _fake_result(like: Tensor, batch: int, candidates: int, limit: int) -> tuple
 
 def _fake_dense(class_maps: Sequence[Tensor], *rest: Any) -> tuple[Tensor, ...]:
     per_cell, _, _, channels, _, _, per_prior, quota, _, _, _, activation = rest[2:14]
-    classes = channels - (_ACTIVATIONS[activation] == 'softmax')
+    classes = channels - (ACTIVATIONS[activation] == 'softmax')
     candidates = 0
     for level, templates in zip(class_maps, per_cell, strict=True):
         size = math.prod(level.shape[2:]) * templates * (min(classes, 1) if per_prior else classes)

@@ -23,10 +23,10 @@ from .arguments import (
     check_threshold,
     one_per_box,
 )
-from .decoding import LOG_RATIO_RANGE, coder_numbers, frames
+from .decoding import LOG_RATIO_RANGE, coder_numbers, frame_rows, frames
 from .greedy import Array
 from .padding import floats, longs, padded_size
-from .runtime.dispatch import declare
+from .runtime.dispatch import can_read, declare
 from .runtime.self_check import Samples
 from .survivors import as_given, fake_survivors
 from .table import NeighborTable, as_tables, neighbor_table
@@ -45,7 +45,7 @@ def rpn_proposals(
     cls_scores: Sequence[Tensor],
     bbox_preds: Sequence[Tensor],
     tables: Sequence[NeighborTable],
-    img_shapes: Sequence[Sequence[float]] | None,
+    img_shapes: Sequence[Sequence[float]] | Tensor | None,
     *,
     nms_pre: int = 1000,
     max_per_img: int = 1000,
@@ -63,6 +63,7 @@ def rpn_proposals(
         bbox_preds: for each level, (B, 4A, H, W) deltas, as for DeltaXYWHBBoxCoder.
         tables: for each level, its `neighbor_table`.
         img_shapes: each image's (height, width), to which its boxes are clipped. None: no clipping.
+            As a (B, 2) tensor, they stay an input of an exported graph.
         nms_pre: candidates for each level. 0 or less: all.
         max_per_img: proposals for each image. 0 or less: all.
         iou_threshold: a kept neighbour suppresses above this IoU.
@@ -117,16 +118,21 @@ def _inputs(
         as_numbers('stds', stds, 4),
         as_numbers('log_ratio_range', log_ratio_range, 2),
     )
+    if isinstance(img_shapes, Tensor) and not can_read(img_shapes):
+        listed, rows = [], frame_rows(like, img_shapes, scale_factors, clip=True)
+    else:
+        listed, rows = frames(img_shapes, scale_factors, like.shape[0] if like.ndim else 0), None
     return (
         logits,
         as_levels('bbox_preds', bbox_preds),
         [table.packed(like) for table in as_tables(tables)],
-        frames(img_shapes, scale_factors, like.shape[0] if like.ndim else 0),
+        listed,
         coder,
         as_limit('nms_pre', nms_pre),
         as_limit('max_per_img', max_per_img),
         check_fraction('iou_threshold', iou_threshold),
         check_threshold('min_bbox_size', min_bbox_size),
+        rows,
     )
 
 

@@ -8,7 +8,7 @@ from ..errors import InputError
 from .arguments import as_limit, as_number, check_fraction, check_positive, check_threshold
 
 HARD = 0  # core/box.h's Method
-_SOFT_METHODS = {'naive': 1, 'linear': 2, 'gaussian': 3}
+SOFT_METHODS = {'naive': 1, 'linear': 2, 'gaussian': 3}
 
 # split_thr only chooses between mmcv's two code paths.
 _SHARED = {'type', 'class_agnostic', 'split_thr', 'max_num', 'offset', 'iou_threshold', 'iou_thr'}
@@ -46,10 +46,10 @@ def hard_rule(iou_threshold: float, offset: int, score_threshold: float, max_num
 def soft_rule(
     iou_threshold: float, sigma: float, min_score: float, method: str, offset: int, max_num: int
 ) -> Rule:
-    if not isinstance(method, str) or method not in _SOFT_METHODS:
+    if not isinstance(method, str) or method not in SOFT_METHODS:
         raise InputError(f"Soft-NMS has no method {method!r}: use 'linear', 'gaussian' or 'naive'.")
     return Rule(
-        _SOFT_METHODS[method],
+        SOFT_METHODS[method],
         check_fraction('iou_threshold', iou_threshold),
         (check_positive if method == 'gaussian' else as_number)('sigma', sigma),
         check_threshold('min_score', min_score),

@@ -22,6 +22,10 @@ def trim(result: Sequence[Any]) -> tuple[Tensor, Tensor]:
     if is_tracing():  # a trace follows a tensor, and would take a number for a constant
         return dets[:count], indices[:count]
     kept, rows = count.item(), indices.shape[0]
+    if isinstance(kept, torch.SymInt):  # under torch.export, which needs its bounds
+        torch._check(kept >= 0)
+        torch._check(kept <= rows)
+        return dets.narrow(0, 0, kept), indices.narrow(0, 0, kept)
     if kept == rows:
         return dets, indices
     if is_mostly_padding(rows, kept):

@@ -28,6 +28,13 @@ class RescoringNetwork(BaseModel):
     def logits(self, batch: Batch) -> Tensor:
         """(D, K) logits. The new score is the mean of their sigmoids."""
 
+    def padded_logits(self, batch: Batch, real: Tensor) -> Tensor:
+        """(B, N, K) logits, with no shape that depends on a value. Only export needs it.
+
+        The batch's boxes, scores and labels are (B, N, ...), and `real` marks what is no padding.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         """(D,) losses, given the IoU targets."""

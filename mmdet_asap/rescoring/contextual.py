@@ -3,8 +3,9 @@
 Shapes: B images, N detections an image with padding, D detections in all.
 """
 
+from typing import Any
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
@@ -72,16 +73,26 @@ class ContextualRescorer(RescoringNetwork):
         for rows, mask in padded_groups(batch.counts):
             if self.training:
                 rows = _shuffled(rows, mask, self.shuffle)
-            classes = F.one_hot(batch.labels[rows], self.num_classes)
-            inputs = torch.cat([batch.scores[rows, None], classes, batch.boxes[rows]], dim=2)
-            states = self._encode(inputs, mask)
-            if self.attention:
-                states = torch.cat([states, self._attend(states, mask)], dim=2)
+            inputs = self._inputs(batch.boxes[rows], batch.scores[rows], batch.labels[rows])
+            states = self._with_context(self._encode(inputs, mask), mask)
             logits[rows[mask]] = self.regressor(states[mask]).to(logits.dtype)
         return logits
 
+    def padded_logits(self, batch: Batch, real: Tensor) -> Tensor:
+        inputs = self._inputs(*batch[:3])
+        is_rnn = isinstance(self.encoder, nn.RNNBase)
+        states = _run_padded(self.encoder, inputs, real) if is_rnn else self.encoder(inputs)
+        return self.regressor(self._with_context(states, real))
+
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         return (logits[:, 0].sigmoid() - targets).square()
+
+    def _inputs(self, boxes: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
+        classes = labels[:, :, None] == torch.arange(self.num_classes, device=labels.device)
+        return torch.cat([scores[:, :, None], classes.to(scores.dtype), boxes], dim=2)
+
+    def _with_context(self, states: Tensor, mask: Tensor) -> Tensor:
+        return torch.cat([states, self._attend(states, mask)], dim=2) if self.attention else states
 
     def _encode(self, inputs: Tensor, mask: Tensor) -> Tensor:
         if not isinstance(self.encoder, nn.RNNBase):
@@ -99,6 +110,30 @@ class ContextualRescorer(RescoringNetwork):
             # Autograd would keep a weight for every pair of detections.
             return torch.cat([checkpoint(attend, part, use_reentrant=False) for part in parts], 1)
         return torch.cat([attend(part) for part in parts], dim=1)
+
+
+def _run_padded(rnn: Any, inputs: Tensor, real: Tensor) -> Tensor:
+    """What packing gives. Each direction runs forwards, on rows that have their padding last."""
+    places = torch.arange(real.shape[1], device=real.device)
+    backwards = torch.where(real, real.sum(1, keepdim=True) - 1 - places, places)[:, :, None]
+    start = inputs.new_zeros(1, inputs.shape[0], rnn.hidden_size)
+    op: Any = torch.lstm if rnn.mode == 'LSTM' else torch.gru
+    state = (start, start) if rnn.mode == 'LSTM' else start
+    one_layer = True, 1, 0.0, False, False, False  # with biases, and no dropout or other option
+
+    def run(rows: Tensor, weights: list[Tensor]) -> Tensor:
+        return op(rows.transpose(0, 1), state, weights, *one_layer)[0].transpose(0, 1)
+
+    def turned(rows: Tensor) -> Tensor:
+        return rows.gather(1, backwards.expand_as(rows))
+
+    weights = iter(rnn.all_weights)
+    for _ in range(rnn.num_layers):
+        states = [run(inputs, next(weights))]
+        if rnn.bidirectional:
+            states.append(turned(run(turned(inputs), next(weights))))
+        inputs = torch.cat(states, dim=2)
+    return inputs
 
 
 def _shuffled(rows: Tensor, mask: Tensor, chance: float) -> Tensor:

@@ -25,11 +25,15 @@ def score_logits(scores: Tensor) -> Tensor:
     return torch.logit(scores, eps=1e-6)
 
 
-def own_features(batch: Batch) -> Tensor:
-    """(D, NUM_OWN_FEATURES): score, size, shape, place, and nearness to the image's edges."""
+def own_features(batch: Batch, images: Tensor | None = None) -> Tensor:
+    """(D, NUM_OWN_FEATURES): score, size, shape, place, and nearness to the image's edges.
+
+    `images` has the number of each detection's image. By default it follows from the counts.
+    """
+    images = torch.repeat_interleave(batch.counts) if images is None else images
     scores, (x, y, w, h) = batch.scores, batch.boxes.clamp(-2, 2).T
     log_w, log_h = (side.clamp(min=_LEAST_SIDE).log() for side in (w, h))
-    aspect = (batch.sizes[:, 0] / batch.sizes[:, 1]).log().repeat_interleave(batch.counts)
+    aspect = (batch.sizes[:, 0] / batch.sizes[:, 1]).log()[images]
     margins = torch.stack([x, 1 - x - w, y, 1 - y - h])
     left, right, top, bottom = (-30 * margins.clamp(min=0)).exp()
     columns = [
@@ -50,6 +54,12 @@ def pair_features(batch: Batch) -> Tensor:
             own, keep = rows[:, first : first + step], mask[:, first : first + step]
             features[own[keep]] = _compare(batch, own, neighbours, real)[keep]
     return features
+
+
+def padded_pair_features(batch: Batch, real: Tensor) -> Tensor:
+    """`pair_features` where each image has N rows, of which the (B, N) `real` are detections."""
+    rows = torch.arange(real.numel(), device=real.device).view_as(real)
+    return _compare(batch, rows, rows[:, :MOST_NEIGHBOURS], real[:, :MOST_NEIGHBOURS]).flatten(0, 1)
 
 
 def _compare(batch: Batch, own: Tensor, neighbours: Tensor, real: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from mmdet_asap.rescoring.features import (
     NUM_OWN_FEATURES,
     NUM_PAIR_FEATURES,
     own_features,
+    padded_pair_features,
     pair_features,
     score_logits,
 )
@@ -55,8 +56,15 @@ class PairwiseRescorer(RescoringNetwork):
         )
 
     def logits(self, batch: Batch) -> Tensor:
-        hidden = self.encoder(torch.cat([own_features(batch), pair_features(batch)], dim=1))
-        images = torch.repeat_interleave(batch.counts)
+        return self._logits(batch, torch.repeat_interleave(batch.counts), pair_features(batch))
+
+    def padded_logits(self, batch: Batch, real: Tensor) -> Tensor:
+        flat = Batch._make([*(part.flatten(0, 1) for part in batch[:3]), *batch[3:]])
+        images = torch.arange(real.shape[0], device=real.device)[:, None].expand_as(real).flatten()
+        return self._logits(flat, images, padded_pair_features(flat, real)).unflatten(0, real.shape)
+
+    def _logits(self, batch: Batch, images: Tensor, pairs: Tensor) -> Tensor:
+        hidden = self.encoder(torch.cat([own_features(batch, images), pairs], dim=1))
         context = self._best_scores(batch, images) @ self.class_context
         classes = F.embedding(batch.labels, self.own_class) + F.embedding(images, context)
         if self.training:
@@ -70,7 +78,6 @@ class PairwiseRescorer(RescoringNetwork):
 
     def _best_scores(self, batch: Batch, images: Tensor) -> Tensor:
         """(B, C): the best score of each class in each image."""
-        best = batch.scores.new_zeros(len(batch.counts), len(self.own_class))
-        cells = images * len(self.own_class) + batch.labels
-        best.view(-1).scatter_reduce_(0, cells, batch.scores, 'amax')
-        return best
+        shape = batch.counts.shape[0], len(self.own_class)
+        best, cells = batch.scores.new_zeros(shape).flatten(), images * shape[1] + batch.labels
+        return best.scatter_reduce(0, cells, batch.scores, 'amax').view(shape)

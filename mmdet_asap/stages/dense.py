@@ -76,7 +76,7 @@ def dense_detections(
         factor_maps: for each level, (B, A, H, W) logits whose sigmoids multiply the scores, such
             as objectness or centerness.
     """
-    coding = _coding(settings)
+    coding = coding_of(settings)
     if coding is None or not class_maps or lacks_kernel('dense_detections', class_maps[0]):
         sizes = listed(image_sizes)
         found = _stepwise(class_maps, box_maps, sizes, settings, listed(scales), factor_maps)
@@ -85,7 +85,7 @@ def dense_detections(
     return emptied(found) if settings.limit == 0 and settings.nms else found
 
 
-def _coding(settings: DenseSettings) -> Coding | None:
+def coding_of(settings: DenseSettings) -> Coding | None:
     """None if the op cannot do this work."""
     coder: Any = settings.coder
     coding = _CODINGS.get(type(coder))

@@ -14,7 +14,7 @@ from ..ops.proposals import rpn_work
 from ..ops.runtime.dispatch import lacks_kernel
 from .candidates import Candidates, unpadded
 from .coders import Coder, DeltaCoder
-from .frames import Scale, Size, rescaled, scores_of_large
+from .frames import Scale, Size, listed, rescaled, scores_of_large
 from .levels import Level
 from .results import Kept, padded
 from .sites import Sites
@@ -38,13 +38,14 @@ class ProposalSettings:
 def propose(
     logits: Sequence[Tensor],
     deltas: Sequence[Tensor],
-    image_sizes: Sequence[Size],
+    image_sizes: Sequence[Size] | Tensor,
     settings: ProposalSettings,
     scales: Sequence[Scale] | None = None,
 ) -> Proposals:
     """
     Args:
         logits, deltas: for each level, (B, A, H, W) and (B, 4A, H, W) maps.
+        image_sizes: as a (B, 2) tensor, they stay an input of an exported graph.
         scales: for each image, what its boxes are divided by before `min_size` and NMS.
     """
     if settings.candidates == 0 or settings.limit == 0:
@@ -56,7 +57,7 @@ def propose(
         logits and lacks_kernel('rpn_proposals', logits[0])
     ):
         return _fused(rpn_proposals, logits, deltas, image_sizes, settings, scales)
-    return _stepwise(logits, deltas, image_sizes, settings, scales)
+    return _stepwise(logits, deltas, listed(image_sizes), settings, scales)
 
 
 def proposal_work(
@@ -96,7 +97,7 @@ def _fused(
     op: Any,
     logits: Sequence[Tensor],
     deltas: Sequence[Tensor],
-    image_sizes: Sequence[Size],
+    image_sizes: Sequence[Size] | Tensor,
     settings: ProposalSettings,
     scales: Sequence[Scale] | None,
 ) -> Any:

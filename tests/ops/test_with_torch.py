@@ -77,14 +77,42 @@ def test_torch_compile_gives_the_eager_result(name):
     assert same(torch.compile(call, backend='aot_eager', fullgraph=padded)(), call())
 
 
+@pytest.mark.skipif(torch.__version__ < '2.6', reason='needs torch 2.6')
+def test_an_exported_graph_follows_the_numbers_of_boxes_and_survivors():
+    table = ops.neighbor_table(inputs.templates(8, [4]), 8, 0.3)
+
+    class Model(torch.nn.Module):
+        def forward(self, boxes, scores, ids):
+            return (
+                *ops.nms(boxes, scores[:, 0], 0.5, max_num=10),
+                *ops.nms(boxes, scores[:, 0], 0.2, score_threshold=0.5),
+                *ops.soft_nms(boxes, scores[:, 0], min_score=0.3),
+                *ops.batched_nms(boxes, scores[:, 0], ids % 3, HARD),
+                *ops.multiclass_nms(boxes, scores, 0.3, HARD, return_inds=True),
+                *ops.asap_nms(boxes, scores[:, 0], ids, table, (9, 9)),
+                *ops.select([scores[None, None]], -1, 0.5)[2:],
+                ops.paste_masks(scores[:, None], boxes, (20, 30)),
+            )
+
+    def given(size, factor=1):
+        rng = np.random.default_rng(size)
+        return inputs.boxes(rng, size), inputs.scores(rng, (size, 3)) * factor, torch.arange(size)
+
+    free = [{0: torch.export.Dim.DYNAMIC}] * 3
+    graph = torch.export.export(Model(), given(40), dynamic_shapes=free).module()
+    for arguments in (given(7), given(200), given(30, factor=0)):
+        assert same(graph(*arguments), Model()(*arguments))
+    assert len(graph(*given(200))[2]) > len(graph(*given(30, factor=0))[2]) == 0
+
+
 @pytest.mark.filterwarnings('ignore')
-def test_onnx_export_names_the_setting_to_change():
+def test_onnx_export_names_the_command_to_use():
     class Model(torch.nn.Module):
         def forward(self, boxes):
             return ops.nms(boxes, boxes[:, 0], 0.5)
 
     options = {'dynamo': False} if torch.__version__ >= '2.5' else {}
-    with pytest.raises(InputError, match="rpn_head.type='RPNHead'"):
+    with pytest.raises(InputError, match='`mmdet-asap export`'):
         torch.onnx.export(Model(), (torch.rand(5, 4),), io.BytesIO(), **options)
 
 

@@ -92,7 +92,7 @@ def _row(step: Step, rival: TimedDetector, stock: TimedDetector, times: Row) -> 
     if step == STOCK:
         return row
     ratio, noise = speed_up(stock.series('ms'), rival.series('ms'))
-    row.update(speed_up=ratio, speed_up_margin=finite(noise), **_agreement(rival, stock))
+    row.update(speed_up=ratio, speed_up_margin=finite(noise), **agreement_with(rival, stock))
     in_layers = stock.mean(*LAYERS) - rival.mean(*LAYERS)
     # Where a step changes nothing, a difference is noise and no one's gain.
     if step.layers:
@@ -104,7 +104,7 @@ def _row(step: Step, rival: TimedDetector, stock: TimedDetector, times: Row) -> 
     return row
 
 
-def _agreement(rival: TimedDetector, stock: TimedDetector) -> Row:
+def agreement_with(rival: TimedDetector, stock: TimedDetector) -> Row:
     """In percent of all images' detections. Nothing if neither found any."""
     images = zip(rival.detections, stock.detections, strict=True)
     count = same = matched = 0.0

@@ -6,11 +6,9 @@ from typing import Any
 from mmengine import Config, ConfigDict
 from torch import nn
 
-from ...ops.rule import either_threshold
 from .heads import settings_of
+from .methods import greedy_config
 from .rpn import RPNMixin
-
-_USUAL_IOU = 0.7  # for a method that had none
 
 
 def set_gamma(model: nn.Module, gamma: float) -> list[str]:
@@ -28,10 +26,8 @@ def set_gamma(model: nn.Module, gamma: float) -> list[str]:
 
 def asap_config(nms_cfg: Any, gamma: float) -> ConfigDict:
     """ASAP-NMS in place of `nms_cfg`, at the same IoU threshold."""
-    threshold = either_threshold(nms_cfg.get('iou_threshold'), nms_cfg.get('iou_thr'))
-    threshold = _USUAL_IOU if threshold is None else threshold
     placement = {key: nms_cfg[key] for key in ('strided_above',) if key in nms_cfg}
-    return ConfigDict(type='ASAPNMS', iou_threshold=threshold, gamma=gamma, **placement)
+    return ConfigDict(greedy_config(nms_cfg), type='ASAPNMS', gamma=gamma, **placement)
 
 
 def _replace_config(model: nn.Module, old: Any, new: Any) -> None:

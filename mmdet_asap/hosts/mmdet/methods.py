@@ -7,7 +7,10 @@ from typing import Any
 from mmdet.registry import MODELS
 
 from ...errors import InputError
+from ...ops.rule import either_threshold
 from ...stages import ASAPNMS, MaxPoolNMS, ProposalNMS, read_rule
+
+_USUAL_IOU = 0.7  # for a method that had none
 
 MODELS.register_module(module=ASAPNMS)
 MODELS.register_module(module=MaxPoolNMS)
@@ -16,6 +19,12 @@ MODELS.register_module(module=MaxPoolNMS)
 def needs_our_stage(nms_cfg: Any) -> bool:
     """Whether this `nms` is one that the stock code could not run either."""
     return hasattr(nms_cfg, 'keys') and ('gamma' in nms_cfg or _method_of(nms_cfg) is not None)
+
+
+def greedy_config(nms_cfg: Any) -> dict[str, Any]:
+    """Greedy NMS in place of `nms_cfg`, at the same IoU threshold."""
+    threshold = either_threshold(nms_cfg.get('iou_threshold'), nms_cfg.get('iou_thr'))
+    return dict(type='nms', iou_threshold=_USUAL_IOU if threshold is None else threshold)
 
 
 def build_method(nms_cfg: Mapping[str, Any]) -> ProposalNMS:

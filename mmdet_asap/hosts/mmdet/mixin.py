@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from torch.jit import is_tracing
+from torch.onnx import is_in_onnx_export
+
 from ...errors import InputError
 from ...stages import read_rule
 from .. import mixin
@@ -35,6 +38,11 @@ def final_nms(options: dict[str, Any]) -> dict[str, Any]:
     return dict(
         nms=rule, class_agnostic=nms_cfg is not None and bool(nms_cfg.get('class_agnostic'))
     )
+
+
+def in_legacy_export() -> bool:
+    """Whether torch's tracing exporter is at work, which mmdeploy uses. It knows no op of ours."""
+    return is_tracing() and is_in_onnx_export()
 
 
 def warn_of_stock(error: InputError) -> None:

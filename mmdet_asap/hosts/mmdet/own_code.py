@@ -17,7 +17,7 @@ from torch.jit import is_tracing
 from ... import ops
 from ...errors import InputError
 from ...stages.sites import divide
-from .mixin import warn_of_stock
+from .mixin import in_legacy_export, warn_of_stock
 
 POST_PROCESSING = (
     'predict_by_feat',
@@ -40,7 +40,17 @@ class OwnCodeMixin:
         if not copies:
             raise InputError('its post-processing calls no NMS or top-k that can be replaced')
         for name, copy in copies.items():
-            setattr(cls, name, copy)
+            setattr(cls, name, _unless_exported(cls, name, copy))
+
+
+def _unless_exported(kind: type, name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(ours)
+    def method(self: Any, *arguments: Any, **options: Any) -> Any:
+        if in_legacy_export():  # The stock class's method of the moment: mmdeploy rewrites it.
+            return getattr(super(kind, self), name)(*arguments, **options)
+        return ours(self, *arguments, **options)
+
+    return method
 
 
 def _filter_scores_and_topk(

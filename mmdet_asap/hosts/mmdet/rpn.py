@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from mmdet.models.dense_heads import RPNHead
 from mmdet.structures.bbox import HorizontalBoxes
+from mmengine import ConfigDict
 from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.jit import is_tracing
@@ -14,8 +15,8 @@ from ...errors import InputError
 from ...ops.arguments import as_limit, check_threshold
 from ...stages import ProposalSettings, per_image, propose
 from .coders import coder_of
-from .methods import needs_our_stage
-from .mixin import StageMixin, check_stock_methods, options_of
+from .methods import greedy_config, needs_our_stage
+from .mixin import StageMixin, check_stock_methods, in_legacy_export, options_of, warn_of_stock
 from .priors import anchor_levels
 from .results import Metas, described, instances, scales_of
 
@@ -67,7 +68,10 @@ class RPNMixin(StageMixin):
     ) -> list[InstanceData]:
         """Each image's proposals. As in RPNHead, `score_factors` and `with_nms` have no effect."""
         cfg, metas = self.test_cfg if cfg is None else cfg, batch_img_metas
-        settings = self.settings_or_warning(cfg)
+        if in_legacy_export():
+            cfg, settings = _for_stock(cfg), None
+        else:
+            settings = self.settings_or_warning(cfg)
         if settings is None:
             arguments = cls_scores, bbox_preds, score_factors, metas, cfg, rescale, with_nms
             return super().predict_by_feat(*arguments)  # type: ignore[misc]
@@ -84,3 +88,10 @@ class RPNMixin(StageMixin):
             )
             for boxes, scores, labels in per_image(found.counts, *rows)
         ]
+
+
+def _for_stock(cfg: Any) -> Any:
+    if not needs_our_stage(cfg.get('nms')):
+        return cfg
+    warn_of_stock(InputError("This exporter gets greedy NMS in place of the config's method."))
+    return ConfigDict(cfg, nms=greedy_config(cfg['nms']))

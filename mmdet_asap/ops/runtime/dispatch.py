@@ -35,8 +35,8 @@ def declare(
         # An exporter either passes fake tensors or traces, and both are cheaper to ask about.
         if (type(like) is not Tensor or is_tracing()) and is_in_onnx_export():
             raise InputError(
-                "mmdet_asap's ops have no ONNX form: export the stock model, which has the same "
-                "weights (rpn_head.type='RPNHead', nms.type='nms', and no `accelerated`)."
+                "torch.onnx.export knows no op of mmdet_asap's: write a whole detector with "
+                "`mmdet-asap export`, or call mmcv's op here."
             )
         op = _ops.get(name) or _find(name)
         try:

@@ -16,13 +16,17 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> rpn_proposals(TensorList logits, Tens
                                                          TensorList tables, Floats frames,
                                                          Floats coder, int64_t nms_pre,
                                                          int64_t max_per_img, double iou_threshold,
-                                                         double min_size) {
+                                                         double min_size,
+                                                         const OptionalTensor& frame_rows) {
   RpnProblem problem;
   problem.num_levels = checked_levels(logits.size());
   TORCH_CHECK_VALUE(deltas.size() == logits.size() && tables.size() == logits.size(), "Got ",
                     logits.size(), " score maps and ", deltas.size(), " box maps for anchors on ",
                     tables.size(), " levels: give the anchor generator one stride for each map.");
   check_fraction("iou_threshold", iou_threshold);
+  // The kernels take frames from the host's memory.
+  const Tensor rows = frame_rows ? frame_rows->to(at::kCPU, at::kDouble).contiguous() : Tensor();
+  if (frame_rows) frames = Floats(rows.data_ptr<double>(), rows.numel());
   const int64_t batch = problem.batch = int32_t(frames.size() / 5);
 
   Arguments arguments(logits[0]);
@@ -68,8 +72,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> rpn_proposals(TensorList logits, Tens
 
 constexpr char kRpnSchema[] =
     "(Tensor[] logits, Tensor[] deltas, Tensor[] tables, float[] frames, float[] coder, "
-    "int nms_pre, int max_per_img, float iou_threshold, float min_size) -> (Tensor, Tensor, "
-    "Tensor, Tensor)";
+    "int nms_pre, int max_per_img, float iou_threshold, float min_size, Tensor? frame_rows=None) "
+    "-> (Tensor, Tensor, Tensor, Tensor)";
 
 ASAP_OP(rpn_proposals, rpn_proposals<false>, kRpnSchema)
 

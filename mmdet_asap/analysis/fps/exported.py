@@ -1,0 +1,108 @@
+"""`benchmark fps --exported`: a config's model beside its exported files, on each runtime."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import mmcv
+import numpy as np
+import torch
+
+from mmdet_asap.analysis import configs, detectors
+from mmdet_asap.analysis.choices import choose
+from mmdet_asap.analysis.exported import rows_of
+from mmdet_asap.analysis.fps.compare import agreement_with
+from mmdet_asap.analysis.fps.table import Schedule, measure
+from mmdet_asap.analysis.inputs import Inputs
+from mmdet_asap.analysis.nms import peers
+from mmdet_asap.analysis.profiles import share_outside
+from mmdet_asap.analysis.report import Column, Report, Table, progress
+from mmdet_asap.analysis.timed import LAYERS, TimedDetector
+from mmdet_asap.analysis.timed_mmdet import timed
+from mmdet_asap.analysis.timing import Call, finite, speed_up
+from mmdet_asap.errors import InputError
+from mmdet_asap.export import load
+from mmdet_asap.export.detector import ExportedDetector, as_inputs, runtimes_for
+from mmdet_asap.markdown import printable
+
+_PROFILED = 2  # images
+_PEERS = {'onnxruntime': 'ONNX Runtime', 'openvino': 'OpenVINO'}
+_COLUMNS = (
+    Column('model', 'Model'),
+    Column('fps', 'FPS'),
+    Column('ms', 'ms'),
+    Column('speed_up', 'Speed-up', 2),
+    Column('speed_up_margin', '+/-', 2),
+    Column('ap', 'mAP', 2),
+    Column('agreement', 'Same %', 1),
+    Column('outside_layers', 'Outside %', 1),
+)
+_LEGEND = (
+    'Each time starts from the resized image. Speed-up is against stock, and Same % against the '
+    f"accelerated model. A file's Outside % is from its runtime's profiler, on {_PROFILED} images."
+)
+
+
+@torch.no_grad()
+def run(inputs: Inputs, report: Report, schedule: Schedule, files: Sequence[str]) -> None:
+    if inputs.device.type != 'cpu':
+        raise InputError('Exported files run on the CPU. Give --device cpu.')
+    (choice,) = choose(inputs, ['greedy_faster_rcnn.py'])
+    stock, ours = detectors.load_pair(choice, inputs)
+    report.protect([*detectors.files_read(choice, stock.dataset), *files])
+    stock.name, ours.name = 'stock', 'accelerated'
+    rivals = [timed(stock, inputs.device), timed(ours, inputs.device)]
+    notes, shares, versions = (
+        configs.unmeasured(choice.cfg, 'fp16', 'network'),
+        {},
+        peers.installed(),
+    )
+
+    def picture(index: int) -> np.ndarray:
+        return mmcv.imread(stock.dataset.get_data_info(index)['img_path'])
+
+    for path in files:
+        for runtime in runtimes_for(path):
+            if runtime in _PEERS and not versions[_PEERS[runtime]]:
+                notes.append(f'{_PEERS[runtime]} is not installed.')
+                continue
+            name = printable(f'{Path(path).name}, {_PEERS.get(runtime, runtime)}')
+            progress(f'Loading and profiling {name}')
+            detector = load(path, runtime, torch.get_num_threads() if runtime in _PEERS else None)
+            call = partial(_call, detector, picture)
+            rivals.append(
+                TimedDetector(name, stock.images, inputs.device, call, rows_of, [], rivals[0].truth)
+            )
+            resized = map(
+                detector.metadata.resize.apply, map(picture, range(min(_PROFILED, stock.images)))
+            )
+            shares[rivals[-1]] = share_outside(path, runtime, [as_inputs([one]) for one in resized])
+            if runtime in _PEERS:
+                report.environment[runtime] = str(versions[_PEERS[runtime]])
+
+    def write() -> None:
+        rows = [_row(rival, rivals[0], rivals[1], shares.get(rival)) for rival in rivals]
+        report.put(Table('exported', 'Exported files', _COLUMNS, rows, [_LEGEND, *notes]))
+
+    measure(rivals, report, schedule, write)
+
+
+def _call(detector: ExportedDetector, picture: Any, index: int) -> Call:
+    original = picture(index)
+    inputs = as_inputs([detector.metadata.resize.apply(original)])
+    return lambda: detector.found(detector.runtime.run(*inputs), 0, original.shape[:2])
+
+
+def _row(
+    rival: TimedDetector, stock: TimedDetector, ours: TimedDetector, share: float | None
+) -> dict[str, Any]:
+    ms = rival.mean('ms')
+    share = 1 - rival.mean(*LAYERS) / ms if share is None else share
+    row = dict(model=rival.name, fps=1000 / ms, ms=ms, outside_layers=100 * share)
+    if rival.truth:
+        row.update(rival.truth.average_precision(rival.detections))
+    if rival is not stock:
+        ratio, noise = speed_up(stock.series('ms'), rival.series('ms'))
+        row.update(speed_up=ratio, speed_up_margin=finite(noise))
+    return row if rival is ours else {**row, **agreement_with(rival, ours)}

@@ -1,0 +1,160 @@
+"""`mmdet-asap export`: writes a detector as one file, and compares that file with the model."""
+
+import argparse
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mmdet_asap.cli.run_flags import add_cfg_options, parse_options
+from mmdet_asap.errors import InputError
+from mmdet_asap.files import check_output, replacing
+
+if TYPE_CHECKING:
+    from mmengine import Config
+
+    from mmdet_asap.analysis.exported import Check
+    from mmdet_asap.export.graph import Graph
+    from mmdet_asap.export.metadata import Metadata
+
+_PICTURES = 3
+_LARGEST_SIDE = 8192
+# Below this share of matched detections, the cause is no rounding. A few always may differ.
+_LEAST_MATCHED, _SPARE = 0.9, 2
+
+
+def main(argv: Sequence[str]) -> None:
+    args = _parse(argv)
+
+    import mmcv
+
+    from mmdet_asap.analysis.exported import check
+    from mmdet_asap.analysis.report import progress
+    from mmdet_asap.engine.checkpoints import choose_checkpoint, load_weights
+    from mmdet_asap.engine.config_errors import config_errors
+    from mmdet_asap.engine.configs import input_files, load_config
+    from mmdet_asap.export import load, writing
+    from mmdet_asap.export.classes import class_names
+    from mmdet_asap.export.detector import runtimes_for
+    from mmdet_asap.export.metadata import Metadata
+    from mmdet_asap.export.pipeline import resize_rule
+
+    runtimes_for(args.out)
+    options, splits = parse_options(args.cfg_options), ['test'] if args.data_root else []
+    cfg = load_config(args.config, options=options, data_root=args.data_root, splits=splits)
+    with config_errors():
+        graph = build_graph(cfg, args.exact_nms)
+        rule = resize_rule(cfg, graph.model.data_preprocessor.pad_size_divisor, args.size)
+        writing.check_format(graph, Path(args.out).suffix.lower())
+        files, origin = _picture_files(cfg, args)
+    source = choose_checkpoint(cfg, args.checkpoint)
+    check_output(args.out, [*input_files(cfg), source, *files])
+    pictures = [mmcv.imread(file) for file in files]
+    for file, picture in zip(files, pictures, strict=True):
+        if picture is None:
+            raise InputError(f'Cannot read the image {file}. Replace or remove it.')
+    classes = class_names(cfg, load_weights(graph.model, source), graph.heads.classes)
+    metadata = Metadata(classes, rule, graph.heads.masks and graph.heads.masks.threshold)
+    with replacing(args.out) as scratch:
+        progress('Tracing the detector')
+        writing.write(writing.trace(graph, rule), graph, metadata, scratch)
+        progress(f'Comparing the file with the model on {origin}')
+        result = check(graph.model, load(scratch), pictures)
+        if result.matched + _SPARE < _LEAST_MATCHED * result.detections:
+            raise InputError(
+                f"The file matches {result.matched} of the model's {result.detections} detections, "
+                'and was not saved. If the layers branch on the image size, give --size H W.'
+            )
+    print(f'Saved {args.out} ({os.path.getsize(args.out) / 1e6:.1f} MB).')
+    print(*_notes(cfg, graph, metadata, args), *_summary(result, len(pictures)), sep='\n')
+
+
+def build_graph(cfg: 'Config', exact_nms: bool) -> 'Graph':
+    """The config's detector, without its weights."""
+    import torch
+    from mmengine.registry import init_default_scope
+
+    import mmdet_asap
+    from mmdet_asap.analysis import configs, detectors
+    from mmdet_asap.export.graph import Graph
+
+    init_default_scope(cfg.get('default_scope') or 'mmdet')
+    if configs.kind_of(cfg.model) == 'two_scale':
+        raise InputError('two_scale cannot be exported. Give the config that this one inherits.')
+    cfg = configs.without(cfg, 'network')
+    cfg = configs.with_exact_nms(cfg) if exact_nms else cfg
+    return Graph(mmdet_asap.accelerate(detectors.build(cfg, {}, torch.device('cpu'))))
+
+
+def _picture_files(cfg: 'Config', args: argparse.Namespace) -> tuple[list[str], str]:
+    """What to compare on, and its name for the user."""
+    from mmdet_asap.analysis.images import build_dataset
+    from mmdet_asap.analysis.pictures import pictures_in
+    from mmdet_asap.demo import data_root
+    from mmdet_asap.engine.configs import check_data
+
+    folder, origin = args.images, f'pictures of {args.images}'
+    if not folder:
+        try:
+            check_data(cfg, 'test')
+        except InputError:
+            folder, origin = Path(data_root(), 'val2017'), "the demo's scenes, for want of --images"
+        else:
+            dataset = build_dataset(cfg, None)
+            indices = range(min(len(dataset), _PICTURES))
+            return [dataset.get_data_info(index)['img_path'] for index in indices], 'the test set'
+    return [str(file) for file in pictures_in(Path(folder))[:_PICTURES]], origin
+
+
+def _notes(
+    cfg: 'Config', graph: 'Graph', metadata: 'Metadata', args: argparse.Namespace
+) -> Iterator[str]:
+    from mmdet_asap.analysis.configs import option
+
+    size, proposals = metadata.resize.size, graph.heads.proposals
+    if size:
+        why = '' if args.size else ', the one size that the test pipeline gives'
+        yield f'Its graph takes any batch at {size[0]} x {size[1]}{why}.'
+    else:
+        yield 'Its graph takes any batch and image size.'
+    if network := option(cfg, 'network'):
+        yield f'It leaves out network={network!r}: its layers are fp32, and the runtime folds them.'
+    if args.out.lower().endswith('.onnx') and proposals and any(t.gamma for t in proposals.tables):
+        yield 'In ONNX, ASAP-NMS is a loop, and slower than exact NMS. --exact-nms gives that.'
+
+
+def _summary(result: 'Check', pictures: int) -> Iterator[str]:
+    if result.detections:
+        yield (
+            f'{result.same} of {result.detections} detections are the '
+            f"model's but for rounding, and {result.matched} match one of its."
+        )
+    else:
+        yield 'Neither finds anything in these images. To compare them, give other --images.'
+    if result.mask_pixels:
+        share = result.same_mask_pixels / result.mask_pixels
+        yield f'Their masks share {share:.2%} of their pixels.'
+    model, file = result.model_ms / pictures, result.file_ms / pictures
+    yield f'The accelerated model takes {model:,.1f} ms an image, and the file {file:,.1f} ms.'
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog='mmdet-asap export', description='Write a detector as one .pt2 or .onnx file.'
+    )
+    path: Any = os.path.expanduser
+    add = parser.add_argument
+    add('config', help='a config file, or the name of a shipped one')
+    add('checkpoint', nargs='?', help="a path or URL (default: the config's test_checkpoint)")
+    add('--out', required=True, metavar='FILE', type=path, help='a name ending in .pt2 or .onnx')
+    add('--size', nargs=2, type=int, metavar=('H', 'W'), help='fit every image into this one size')
+    add('--exact-nms', action='store_true', help="give the RPN greedy NMS, whatever the config's")
+    source = parser.add_mutually_exclusive_group().add_argument
+    source('--images', metavar='DIR', type=path, help='compare on these, and not on the test set')
+    source('--data-root', metavar='DIR', help="replaces the test set's data_root")
+    add_cfg_options(parser)
+    args = parser.parse_intermixed_args(argv)
+    if args.size and not all(0 < side <= _LARGEST_SIDE for side in args.size):
+        parser.error(f'--size takes two numbers from 1 to {_LARGEST_SIDE}')
+    args.size = args.size and tuple(args.size)
+    return args

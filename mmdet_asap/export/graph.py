@@ -1,0 +1,160 @@
+"""A detector as one function of tensors, from resized pictures to padded detections.
+
+Shapes are those of `stages`. The model lends its layers, and the stages do the rest.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from mmdet.models import CascadeRoIHead, TwoStageDetector
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from ..stages import DeltaCoder, Detections, dense_detections, final_boxes, propose
+from .coverage import check_detector, check_roi_head, stage_settings
+from .rescoring import PaddedRescorer
+
+Maps = Sequence[Tensor]
+
+
+class Graph(nn.Module):
+    """Raises InputError for a model that it does not cover. `model` must be accelerated."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        check_detector(model)
+        self.model = model
+        self.heads = (TwoStages if isinstance(model, TwoStageDetector) else OneStage)(model)
+        self.rescorer = PaddedRescorer.of(model, self.heads.settings.limit)
+
+    def forward(self, images: Tensor, sizes: Tensor, scales: Tensor) -> tuple[Tensor, ...]:
+        """
+        Args:
+            images: (B, H, W, 3) uint8 in BGR, each at the top left of its plane.
+            sizes: (B, 2) the height and width of each.
+            scales: (B, 2) the (x, y) factors by which each was resized.
+        """
+        maps = self.model.extract_feat(_normalised(images, sizes, self.model.data_preprocessor))
+        found, *masks = self.heads.detect(maps, sizes, scales)
+        if self.rescorer is not None:
+            found = found._replace(scores=self.rescorer(found, (sizes.flip(1) / scales).round()))
+        return *found, *masks
+
+
+def _normalised(images: Tensor, sizes: Tensor, preprocessor: Any) -> Tensor:
+    planes = images.permute(0, 3, 1, 2).float()
+    if preprocessor._channel_conversion:
+        planes = torch.cat(planes.split(1, 1)[::-1], 1)
+    if preprocessor._enable_normalize:
+        planes = (planes - preprocessor.mean) / preprocessor.std
+    rows, columns = (torch.arange(images.shape[1 + i]) < sizes[:, i, None] for i in (0, 1))
+    inside = rows[:, None, :, None] & columns[:, None, None]
+    planes = torch.where(inside, planes, float(preprocessor.pad_value))
+    return planes.contiguous(memory_format=torch.channels_last)
+
+
+class OneStage:
+    proposals = masks = None
+
+    def __init__(self, model: Any) -> None:
+        self.head = model.bbox_head
+        self.settings = stage_settings(self.head, self.head.test_cfg)
+        self.classes = self.head.num_classes
+
+    def detect(self, maps: Maps, sizes: Tensor, scales: Tensor) -> tuple[Any, ...]:
+        logits, codes, *rest = self.head(maps)
+        factors = rest[0] if rest and self.head.reads_score_factors else None
+        found = dense_detections(logits, codes, sizes, self.settings, scales, factors)
+        return (_filled(found, self.settings.limit),)
+
+
+class TwoStages:
+    """A standard RoI head is a cascade of one stage."""
+
+    def __init__(self, model: Any) -> None:
+        self.rpn, self.roi_head = model.rpn_head, model.roi_head
+        self.proposals = stage_settings(self.rpn, self.rpn.test_cfg)
+        check_roi_head(self.roi_head)
+        cfg = self.roi_head.test_cfg
+        self.box_heads = self._each_stage('bbox_head')
+        *self.refining, self.settings = (stage_settings(head, cfg) for head in self.box_heads)
+        self.classes = self.box_heads[-1].num_classes
+        mask_heads = self._each_stage('mask_head') if self.roi_head.with_mask else []
+        self.masks = [None, *(stage_settings(head, cfg) for head in mask_heads)][-1]
+
+    def _each_stage(self, name: str) -> list[Any]:
+        part = getattr(self.roi_head, name)
+        return list(part) if isinstance(self.roi_head, CascadeRoIHead) else [part]
+
+    def _call(self, method: str, stage: int, maps: Maps, boxes: Tensor) -> dict[str, Any]:
+        """The RoI head's pooling and layers on (B, R, 4) boxes. Results are (B, R, ...)."""
+        numbers = torch.arange(boxes.shape[0]).to(boxes)[:, None, None]
+        rois = torch.cat([numbers.expand_as(boxes[:, :, :1]), boxes], 2).flatten(0, 1)
+        first = [stage] if isinstance(self.roi_head, CascadeRoIHead) else []
+        results = getattr(self.roi_head, method)(*first, maps, rois)
+        return {
+            name: rows if rows is None else rows.unflatten(0, boxes.shape[:2])
+            for name, rows in results.items()
+            if not name.endswith('_feats')
+        }
+
+    def detect(self, maps: Maps, sizes: Tensor, scales: Tensor) -> tuple[Any, ...]:
+        objectness, deltas = self.rpn(maps)
+        proposals = propose(objectness, deltas, sizes, self.proposals)
+        rois, _, _, counts = _filled(proposals, self.proposals.limit)
+        logits = []
+        for stage, head in enumerate(self.box_heads):
+            results = self._call('_bbox_forward', stage, maps, rois)
+            logits.append(results['cls_score'])
+            if stage < len(self.refining):
+                scores = logits[-1]
+                if head.custom_activation:
+                    scores = head.loss_cls.get_activation(scores.flatten(0, 1))
+                    scores = scores.unflatten(0, rois.shape[:2])
+                labels = scores[:, :, :-1].argmax(2)
+                deltas = _of_class(results['bbox_pred'].unflatten(2, (-1, 4)), labels)
+                rois = _refined(rois, deltas, sizes, self.refining[stage].coder)
+        outputs = rois, sum(logits[1:], logits[0]) / len(logits), results['bbox_pred'], sizes
+        # Masks are pooled from the resized image, so their boxes are scaled afterwards.
+        found = final_boxes(*outputs, self.settings, None if self.masks else scales, counts)
+        found = _filled(found, self.settings.limit)
+        if self.masks is None:
+            return (found,)
+        masks = self._masks(maps, found)
+        return found._replace(boxes=found.boxes / scales.repeat(1, 2)[:, None]), masks
+
+    def _masks(self, maps: Maps, found: Detections) -> Tensor:
+        """(B, K, h, w) probabilities, each of its box's class."""
+        stages = []
+        for stage in range(len(self.box_heads)):
+            logits = self._call('_mask_forward', stage, maps, found.boxes)['mask_preds']
+            own = _of_class(logits.flatten(3), found.labels.clamp(min=0))
+            stages.append(own.unflatten(2, logits.shape[3:]).sigmoid())
+        return sum(stages[1:], stages[0]) / len(stages)
+
+
+def _filled(found: Any, limit: int | None) -> Detections:
+    """With `limit` rows. A number that followed the image's size would slow tracing and loading."""
+    boxes, scores, labels, counts = found
+    if not limit:
+        return Detections(*found)
+    more = limit - scores.shape[1]
+    return Detections(
+        pad(boxes, (0, 0, 0, more)),
+        pad(scores, (0, more)),
+        pad(labels, (0, more), value=-1),
+        counts,
+    )
+
+
+def _of_class(values: Tensor, labels: Tensor) -> Tensor:
+    """(B, R, D) from (B, R, C, D), or from (B, R, 1, D) for all classes."""
+    if values.shape[2] == 1:
+        return values[:, :, 0]
+    return values.gather(2, labels[:, :, None, None].expand(-1, -1, 1, values.shape[3]))[:, :, 0]
+
+
+def _refined(rois: Tensor, deltas: Tensor, sizes: Tensor, coder: DeltaCoder) -> Tensor:
+    boxes = coder.decode(rois.flatten(0, 1), deltas.flatten(0, 1), None, None).reshape_as(rois)
+    return boxes.clamp(min=0).minimum(sizes.flip(1).repeat(1, 2)[:, None]) if coder.clip else boxes

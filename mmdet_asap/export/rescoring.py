@@ -1,0 +1,46 @@
+"""A detector's rescorer as a part of its graph."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..rescoring.attached import Attached
+from ..rescoring.batches import Batch
+from ..stages import Detections
+
+
+class PaddedRescorer(nn.Module):
+    def __init__(self, attached: Attached) -> None:
+        super().__init__()
+        self.network = attached.rescorer.network
+        self.own_labels = torch.tensor(attached.labels)
+
+    @classmethod
+    def of(cls, model: Any, limit: int | None) -> 'PaddedRescorer | None':
+        """None if the model keeps its own scores."""
+        attached = vars(model).get('predict')
+        if not isinstance(attached, Attached) or attached.rescorer.keep_scores:
+            return None
+        network = attached.rescorer.network
+        if 'padded_logits' not in vars(type(network)):
+            raise InputError(
+                f'{type(network).__name__} cannot be exported. Give it a padded_logits method.'
+            )
+        if not limit:
+            raise InputError(
+                'A rescorer cannot be exported behind a head that has no max_per_img. Set one if '
+                'the head reads it, or leave the rescorer out.'
+            )
+        return cls(attached)
+
+    def forward(self, found: Detections, sizes: Tensor) -> Tensor:
+        """(B, K) new scores. `sizes` are the original (B, 2) widths and heights."""
+        low, high = found.boxes.chunk(2, dim=2)
+        boxes = torch.cat([low, (high - low).clamp(min=0)], 2) / sizes.repeat(1, 2)[:, None]
+        labels = self.own_labels[found.labels.clamp(min=0)]
+        real = torch.arange(labels.shape[1]) < found.counts[:, None]
+        batch = Batch(boxes, found.scores.clamp(0, 1), labels, found.counts, sizes)
+        scores = self.network.padded_logits(batch, real).sigmoid().mean(2)
+        return torch.where(real, scores, 0)

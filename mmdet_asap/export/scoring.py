@@ -1,0 +1,46 @@
+"""An exported file in a model's place, so that a config's evaluator can score it."""
+
+from typing import Any
+
+import mmcv
+import torch
+from mmdet.registry import MODELS
+from mmengine import Config
+from mmengine.model import BaseModel
+from mmengine.structures import InstanceData
+
+from ..errors import InputError
+from .detector import load
+
+
+def use_file(cfg: Config, path: str, runtime: str | None) -> None:
+    cfg.model = dict(type='mmdet.ExportedFile', path=path, runtime=runtime)
+    cfg.custom_hooks = []  # They act on a model's weights and layers.
+    for name, hook in (cfg.get('default_hooks') or {}).items():
+        if hook and 'ASAPHook' in str(hook.get('type')):
+            cfg.default_hooks[name] = None
+
+
+@MODELS.register_module()
+class ExportedFile(BaseModel):
+    def __init__(self, path: str, runtime: str | None, data_preprocessor: Any = None) -> None:
+        super().__init__()
+        self.path, self.detector = path, load(path, runtime)
+        # The wrappers of distributed runs demand a parameter.
+        self.unused = torch.nn.Parameter(torch.zeros(1))
+
+    def forward(self, inputs: Any, data_samples: Any = None, mode: str = 'predict') -> Any:
+        """Reads each picture anew: the pipeline has resized its copy, and the file does that."""
+        known, own = self.dataset_meta.get('classes') or (), self.detector.classes
+        if len(own) > len(known) > 0:
+            raise InputError(
+                f'{self.path} has {len(own)} classes and the test set {len(known)}. '
+                'Give the config that it was exported from.'
+            )
+        pictures = [mmcv.imread(sample.img_path) for sample in data_samples]
+        for sample, found in zip(data_samples, self.detector(pictures), strict=True):
+            fields = zip(('bboxes', 'scores', 'labels', 'masks'), found, strict=True)
+            sample.pred_instances = InstanceData(
+                **{name: torch.from_numpy(rows) for name, rows in fields if rows is not None}
+            )
+        return data_samples

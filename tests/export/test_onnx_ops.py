@@ -1,0 +1,114 @@
+"""Our ops in standard operators, against the compiled ops. One graph holds all the cases."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from mmdet_asap import stages
+from tests.ops.head_cases import SIZES, TEMPLATES, Draws, box_case, dense_case
+
+onnxruntime = pytest.importorskip('onnxruntime')
+onnx_ops = pytest.importorskip('mmdet_asap.export.onnx_ops')
+
+GAUSSIAN = stages.read_rule(dict(type='soft_nms', method='gaussian', min_score=0.1))
+NAIVE = stages.read_rule(dict(type='soft_nms', method='naive', iou_threshold=0.4))
+
+
+def dense(seed, **changes):
+    logits, codes, sizes, settings, scales, factors = dense_case(seed)
+    settings = replace(settings, **changes)
+
+    def call(logits, codes, sizes, scales, factors):
+        return stages.dense_detections(logits, codes, sizes, settings, scales, factors)
+
+    return call, (logits, codes, torch.tensor(sizes), scales and torch.tensor(scales), factors)
+
+
+def boxes(width, **changes):
+    draws, settings = Draws(width or 1, 'cpu'), replace(box_case(0)[4], **changes)
+    rois = (draws.normal(3, 40, 2, 2).abs() * 20).cumsum(2).flatten(2)
+
+    def call(rois, logits, deltas, sizes, counts):
+        return stages.final_boxes(rois, logits, deltas, sizes, settings, None, counts)
+
+    outputs = 2 * draws.normal(3, 40, 5), width and draws.normal(3, 40, width)
+    return call, (rois, *outputs, torch.tensor(SIZES), torch.tensor([40, 0, 17]))
+
+
+def pooling(levels, **options):
+    draws, settings = Draws(0, 'cpu'), stages.PoolingSettings((4, 8, 16), (3, 2), **options)
+    corners = (draws.normal(30, 2, 2).abs() * 20).cumsum(1).flatten(1)
+    rois = torch.cat([torch.arange(30)[:, None] % 2, corners], 1)
+    rois[0] = 0  # as padding is
+    maps = [draws.normal(2, 3, 32 >> level, 24 >> level) for level in range(levels)]
+    return lambda maps, rois: [stages.pool(maps, rois, settings)], (maps, rois)
+
+
+def proposals(gamma):
+    draws, method = Draws(0, 'cpu'), stages.ASAPNMS(gamma=gamma)
+    levels = tuple(stages.anchor_level(TEMPLATES, stride, method=method) for stride in (4, 8))
+    settings = stages.ProposalSettings(levels, candidates=200, limit=150, iou_threshold=0.3)
+
+    def call(logits, deltas, sizes):
+        found = stages.propose(logits, deltas, sizes, settings)
+        return found.boxes, found.scores, found.counts
+
+    maps = ([draws.normal(3, depth, side, side) / 2 for side in (16, 8)] for depth in (3, 12))
+    return (call, (*maps, torch.tensor(SIZES))), settings.tables
+
+
+def in_onnx(cases, tables=()):
+    """Each case's results."""
+
+    class Cases(torch.nn.Module):
+        def forward(self, inputs):
+            return [tuple(call(*own)) for (call, _), own in zip(cases, inputs, strict=True)]
+
+    inputs = [own for _, own in cases]
+    model = onnx_ops.to_onnx(torch.export.export(Cases(), (inputs,)), tables).model_proto
+    assert not model.functions and {node.domain for node in model.graph.node} == {''}
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    tensors = [x.numpy() for x in torch.utils._pytree.tree_leaves(inputs) if x is not None]
+    names = [given.name for given in session.get_inputs()]
+    outputs = iter(session.run(None, dict(zip(names, tensors, strict=True))))
+    return [[next(outputs) for _ in call(*own)] for call, own in cases]
+
+
+def assert_same(found, case):
+    call, inputs = case
+    expected = call(*inputs)
+    assert expected[-1].any()
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=2e-4)
+
+
+CASES = {
+    **{f'dense {seed}': dense(seed) for seed in (0, 1, 2, 4, 5, 6, 10, 17)},
+    'gaussian': dense(7, nms=GAUSSIAN, limit=None, candidates=20),
+    'a box a class': boxes(16, nms=stages.read_rule(dict(iou_threshold=0.3)), limit=200),
+    'shared boxes': boxes(4, nms=NAIVE, limit=20, class_agnostic=True),
+    'no deltas': boxes(None, limit=20),
+    'a pyramid': pooling(3, finest_scale=8),
+    'one level': pooling(1, aligned=False, sampling_ratio=2),
+}
+
+
+@pytest.fixture(scope='module')
+def results():
+    return dict(zip(CASES, in_onnx(list(CASES.values())), strict=True))
+
+
+@pytest.mark.parametrize('name', CASES)
+def test_an_op(name, results):
+    assert_same(results[name], CASES[name])
+
+
+def test_proposals_with_and_without_gamma():
+    found = []
+    for gamma in (0, 0.5):  # some of these anchors overlap by exactly that
+        case, tables = proposals(gamma)
+        found += in_onnx([case], tables)
+        assert_same(found[-1], case)
+    assert not np.allclose(found[0][0], found[1][0], atol=1)

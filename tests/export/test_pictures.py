@@ -1,0 +1,95 @@
+"""What `load` does before and after the graph, against MMDetection, OpenCV and our op."""
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from mmcv.transforms import Compose
+from mmengine import Config, DefaultScope
+
+from mmdet_asap.errors import InputError
+from mmdet_asap.export.masks import paste
+from mmdet_asap.export.metadata import Metadata
+from mmdet_asap.export.pipeline import resize_rule
+from mmdet_asap.export.resizing import resize
+from mmdet_asap.ops import paste_masks
+
+SHAPES = (48, 64), (97, 33), (60, 60), (3, 100), (120, 200)
+KEEP = dict(type='Resize', scale=(100, 60), keep_ratio=True)
+SQUARE = dict(type='Resize', scale=(64, 64), keep_ratio=True)
+
+
+@pytest.fixture(autouse=True)
+def _in_mmdets_scope():
+    with DefaultScope.overwrite_default_scope('mmdet'):
+        yield
+
+
+def noise(shape):
+    return np.random.default_rng(shape).integers(0, 256, (*shape, 3), np.uint8)
+
+
+def rule_of(steps, multiple=1, size=None):
+    cfg = Config(dict(test_dataloader=dict(dataset=dict(pipeline=steps))))
+    text = Metadata([], resize_rule(cfg, multiple, size)).to_json()
+    return Metadata.from_json(text, 'file').resize
+
+
+@pytest.mark.parametrize('shape', [*SHAPES, (1, 1), (427, 640)])
+def test_resizing_gives_opencvs_pixels(shape):
+    for size in (*SHAPES, (1, 1), (24, 32), (800, 1199)):
+        assert np.array_equal(resize(noise(shape), size), cv2.resize(noise(shape), size[::-1]))
+
+
+@pytest.mark.parametrize(
+    ('steps', 'size'),
+    [
+        ([KEEP], None),
+        ([dict(type='Resize', scale=(40, 24))], (24, 40)),
+        ([KEEP, dict(type='Pad', size_divisor=16, pad_val=7)], None),
+        ([SQUARE, dict(type='Pad', pad_to_square=True, pad_val=dict(img=(1.0, 2, 3)))], (64, 64)),
+        ([SQUARE, dict(type='Pad', size=(80, 72), pad_val=dict(img=114))], (72, 80)),
+    ],
+)
+def test_the_rule_does_what_the_pipeline_does(steps, size):
+    rule = rule_of(steps, multiple=8)
+    assert (rule.size and tuple(rule.size)) == size
+    for picture in map(noise, SHAPES):
+        expected, (pixels, shape, scale) = Compose(steps)(dict(img=picture)), rule.apply(picture)
+        assert (shape, scale) == (expected['img_shape'], expected['scale_factor'])
+        assert np.array_equal(pixels[: shape[0], : shape[1]], expected['img'])
+        assert pixels.shape[:2] == tuple(side + -side % 8 for side in shape)
+
+
+def test_one_size_holds_any_picture():
+    rule = rule_of([KEEP], 8, (48, 96))
+    assert rule.sizes(200, 100) == ((48, 24), (48, 24), (48, 96))
+    assert rule.sizes(1, 1000)[0] == (1, 96)
+    with pytest.raises(InputError, match='multiples of 8'):
+        rule_of([KEEP], 8, (48, 100))
+
+
+@pytest.mark.parametrize(
+    ('steps', 'cause'),
+    [
+        ([], 'no Resize'),
+        ([KEEP, KEEP], 'has Resize'),
+        ([dict(KEEP, backend='pillow')], "backend='pillow'"),
+        ([KEEP, dict(type='RandomFlip', prob=1.0)], 'RandomFlip'),
+        ([dict(type='LoadImageFromFile', to_float32=True), KEEP], 'to_float32'),
+        ([KEEP, dict(type='Pad', size_divisor=8, padding_mode='edge')], 'edge'),
+    ],
+)
+def test_another_pipeline_is_refused_by_name(steps, cause):
+    with pytest.raises(InputError, match=cause):
+        rule_of(steps)
+
+
+@pytest.mark.parametrize('threshold', [0.1, 0.5])
+def test_pasting_gives_the_ops_masks(threshold):
+    rng = np.random.default_rng(0)
+    masks = rng.random((40, 7, 5), 'f')
+    boxes = np.sort(rng.uniform(-20, 90, (40, 2, 2)).astype('f'), 1).reshape(-1, 4)
+    boxes[0] = 10, 10, 10, 30
+    expected = paste_masks(*map(torch.from_numpy, (masks, boxes)), (60, 70), threshold).numpy()
+    assert (paste(masks, boxes, (60, 70), threshold) != expected).sum() <= 2 < expected.sum()
