@@ -79,6 +79,8 @@ def dense(name):
     cfg.model.update(type='SingleStageDetector', train_cfg=None)
     cfg.model.bbox_head, cfg.model.test_cfg = head, stock.test_cfg
     cfg.model.test_cfg.update(nms_pre=200)
+    if name == 'RetinaNet':  # whose scores start below its threshold
+        cfg.model.test_cfg.score_thr = 0.005
     return cfg
 
 

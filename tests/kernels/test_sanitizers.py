@@ -9,7 +9,7 @@ SANITIZERS = ['-fsanitize=address,undefined,float-cast-overflow', '-fno-sanitize
 @pytest.mark.parametrize('fuzzer', FUZZERS)
 def test_no_kernel_reads_out_of_bounds_leaks_or_is_undefined(fuzzer, tmp_path):
     def run(name, *sanitizers):
-        flags = [*toolchain.kernel_flags(name), '-O1', *sanitizers]
+        flags = [*toolchain.kernel_flags(name), '-Og', *sanitizers]
         return digests(fuzzer, tmp_path, toolchain.compiler(), flags)
 
     native = run(SETS[NATIVE], '-g1', *SANITIZERS)

@@ -211,7 +211,9 @@ def test_swapping_ops_leaves_mmdet_alone():
     ours = twin(stock, 'nms')
     assert base_dense_head.batched_nms is mmcv.ops.batched_nms
     assert stock._bbox_post_process.__globals__ is vars(base_dense_head)
-    assert ours._bbox_post_process.__globals__['batched_nms'] is not mmcv.ops.batched_nms
+    assert (
+        ours._bbox_post_process.__wrapped__.__globals__['batched_nms'] is not mmcv.ops.batched_nms
+    )
 
 
 def test_a_head_in_which_nothing_can_be_swapped_is_not_called_accelerated(monkeypatch):
