@@ -18,6 +18,8 @@ _GPU_PROBE = "from mmdet_asap.stack.devices import mmcv_fault; print(bool(mmcv_f
 def pytest_configure():
     # mmengine's logger keeps the stdout of the test that made it, which pytest has since closed.
     logging.raiseExceptions = False
+    # If two threads make torch's first call of exp, one of them can be off by 1e-4.
+    torch.ones(1).exp()
     # With a GPU that mmcv was not built for, mmengine would still run there. The probe has its own
     # process because a GPU can only be hidden before CUDA starts.
     if torch.version.cuda and find_spec('mmdet'):

@@ -39,6 +39,10 @@ def check_detector(model: Any) -> None:
             raise InputError('it predicts its own way')
         if kind is models.TwoStageDetector and not model.with_rpn:
             raise InputError('it has no RPN')
+        if kind is models.TwoStageDetector and not isinstance(model.rpn_head, models.RPNHead):
+            raise InputError(f'its proposals come from a {stock_class(model.rpn_head).__name__}')
+        if isinstance(getattr(model, 'bbox_head', None), models.RPNHead):
+            raise InputError('it gives proposals alone')
         for path, module in model.named_modules():
             is_op = isinstance(module, GuardedOp | GuardedTOODHead)
             if is_op and not isinstance(module, ROI_PARTS) and not _is_spared(path):

@@ -50,6 +50,18 @@ def test_a_rescorer(kind, tmp_path):
     check(models.add_rescorer(cfg, kind, tmp_path / 'rescorer.pth'))
 
 
+def test_proposals_alone_or_from_a_dense_head_are_refused():
+    cfg = copy.deepcopy(config('greedy_faster_rcnn'))
+    rpn, cfg.model.rpn_head = cfg.model.rpn_head, dict(type='RetinaHead', in_channels=32)
+    cfg.model.rpn_head.update(num_classes=1, stacked_convs=0)
+    with pytest.raises(InputError, match='proposals come from a RetinaHead'):
+        build_graph(cfg, exact_nms=False)
+    del cfg.model['roi_head']
+    cfg.model.type, cfg.model.rpn_head = 'RPN', rpn
+    with pytest.raises(InputError, match='proposals alone'):
+        build_graph(cfg, exact_nms=False)
+
+
 def test_a_rescorer_needs_a_limit(tmp_path):
     cfg = models.add_rescorer(models.dense('YOLOX'), 'pairwise', tmp_path / 'rescorer.pth')
     with pytest.raises(InputError, match='has no max_per_img'):
