@@ -8,7 +8,7 @@ _CHUNK = 1024  # rows a pass, which keeps the memory linear
 SAME_IOU = 0.75
 
 
-def _find_twins(boxes: Tensor, reference: Tensor) -> Tensor:
+def find_twins(boxes: Tensor, reference: Tensor) -> Tensor:
     """For each row of `boxes`, the row of `reference` that equals it but for rounding, or -1."""
     if not len(boxes) or not len(reference):
         return boxes.new_full((len(boxes),), -1, dtype=torch.long)
@@ -27,7 +27,7 @@ def agreement(result: Tensor, reference: Tensor) -> float:
     shorter, longer = sorted((result.cpu(), reference.cpu()), key=len)
     if not len(longer):
         return 100.0
-    shared = torch.isin(longer, shorter) if longer.ndim == 1 else _find_twins(longer, shorter) >= 0
+    shared = torch.isin(longer, shorter) if longer.ndim == 1 else find_twins(longer, shorter) >= 0
     return 100 * min(int(shared.sum()), len(shorter)) / len(longer)
 
 

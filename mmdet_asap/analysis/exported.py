@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from mmdet.structures import DetDataSample
 
-from mmdet_asap.analysis.agreement import agreement, shared_detections
+from mmdet_asap.analysis.agreement import agreement, find_twins, shared_detections
 from mmdet_asap.analysis.heads import as_rows
 from mmdet_asap.analysis.timing import time_call
 from mmdet_asap.export import Found
@@ -46,9 +46,9 @@ def _check_one(model: Any, detector: ExportedDetector, picture: np.ndarray) -> C
     expected, model_ms = time_call(partial(_predict, model, detector, picture), _CPU)
     ours, theirs = torch.from_numpy(rows_of(found)), torch.from_numpy(as_rows(expected))
     count, either, both = max(len(ours), len(theirs)), 0, 0
-    if found.masks is not None and len(ours) and len(theirs):
-        distances, twins = torch.cdist(ours, theirs, p=torch.inf).min(1)
-        for row in (distances < 0.02).nonzero()[:, 0].tolist():
+    if found.masks is not None:
+        twins = find_twins(ours, theirs)
+        for row in (twins >= 0).nonzero()[:, 0].tolist():
             pair = found.masks[row], expected.masks[twins[row]].numpy()
             either += int(np.count_nonzero(pair[0] | pair[1]))
             both += int(np.count_nonzero(pair[0] & pair[1]))

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from mmdet.models.roi_heads import BaseRoIExtractor
 from mmengine.runner import autocast
-from torch import nn
 
 from mmdet_asap.analysis.detectors import Detector
 from mmdet_asap.analysis.gamma import gamma_of
 from mmdet_asap.analysis.heads import as_rows, find_heads
+from mmdet_asap.analysis.hosts.base import members
 from mmdet_asap.analysis.images import ground_truth
 from mmdet_asap.analysis.timed import TimedDetector
 from mmdet_asap.errors import InputError
@@ -63,7 +63,7 @@ def _stage_methods(model: Any) -> Iterator[tuple[Any, str, str]]:
     yield heads.roi, 'predict', 'roi_head_ms'
     yield heads.box, 'predict_by_feat', 'final_nms_ms'
     for name, child in heads.roi.named_children():
-        for part in child if isinstance(child, nn.ModuleList) else [child]:
+        for part in members(child):
             pools = isinstance(part, BaseRoIExtractor)
             yield part, 'forward', 'pooling_ms' if pools else 'roi_layers_ms'
             if name == 'mask_head':

@@ -1,7 +1,7 @@
 """Writes stored/ with the released code. Its files are never remade to let a change pass.
 
-git worktree add /tmp/released 5bc62d6
-cd tests && PYTHONPATH=/tmp/released python -m released.make
+git worktree add ../released 5bc62d6
+cd tests && PYTHONPATH=../../released python -m released.make
 """
 
 import io

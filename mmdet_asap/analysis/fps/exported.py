@@ -53,11 +53,8 @@ def run(inputs: Inputs, report: Report, schedule: Schedule, files: Sequence[str]
     report.protect([*detectors.files_read(choice, stock.dataset), *files])
     stock.name, ours.name = 'stock', 'accelerated'
     rivals = [timed(stock, inputs.device), timed(ours, inputs.device)]
-    notes, shares, versions = (
-        configs.unmeasured(choice.cfg, 'fp16', 'network'),
-        {},
-        peers.installed(),
-    )
+    notes = configs.unmeasured(choice.cfg, 'fp16', 'network')
+    shares, versions = {}, peers.installed()
 
     def picture(index: int) -> np.ndarray:
         return mmcv.imread(stock.dataset.get_data_info(index)['img_path'])
