@@ -17,6 +17,7 @@ _HOMES = {
     'accelerated': 'models',
     'ASAPHook': 'engine.hooks',
     'MaxPoolNMS': 'models',
+    'merge_results_by_nms': 'hosts.mmdet.tiles',
     'two_scale': 'models.two_scale',
 }
 _PACKAGES = 'export', 'ops', 'rescoring', 'stages'

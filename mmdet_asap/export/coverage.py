@@ -80,6 +80,8 @@ def stage_settings(part: Any, cfg: Any) -> Any:
         settings = settings_of(part, cfg)
         if not isinstance(part, StageMixin):
             raise InputError('it decodes boxes its own way')
+        if (rule := getattr(settings, 'nms', None)) and rule.is_for_tiles:
+            raise InputError('its nms has the options overlap or merge')
         coder = getattr(settings, 'coder', DeltaCoder())
         dense = isinstance(settings, DenseSettings)
         if coding_of(settings) is None if dense else type(coder) is not DeltaCoder:

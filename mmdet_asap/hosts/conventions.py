@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..ops.arguments import as_limit, as_numbers, as_whole, check_fraction, check_positive
+from ..ops.by_class import read_threshold
 from ..stages import DeltaCoder, Level, ProposalNMS, Rule, anchor_level, read_rule
 from .cache import cached
 
@@ -20,7 +21,7 @@ def delta_coder(weights: Any, clamp: float, clip: bool = True) -> DeltaCoder:
 
 
 def greedy(name: str, iou_threshold: Any) -> Rule:
-    return read_rule(dict(iou_threshold=check_fraction(name, iou_threshold)))
+    return read_rule(dict(iou_threshold=read_threshold(name, iou_threshold, check_fraction)))
 
 
 def count(name: str, value: Any) -> int | None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from .arguments import as_limit, as_numbers, check_threshold
+from .by_class import least_and_each, read_threshold
 from .decoding import LOG_RATIO_RANGE, coder_numbers, frame_rows, frames
 from .padding import floats, longs, padded_size
 from .rule import Rule, hard_rule, soft_rule
@@ -24,6 +25,7 @@ MAX_STEPS = 32  # core/head.h's kMaxSteps
 ACTIVATIONS = 'none', 'sigmoid', 'softmax'
 # With no limit, a CPU result gets this much room at first. More costs another call.
 _FIRST_ROOM, _GROWTH = 1 << 14, 8
+_MAX_NUM = 14  # its place among the arguments that both ops end in
 
 
 class Coding(IntEnum):
@@ -51,7 +53,7 @@ class Options(NamedTuple):
     clip: bool
     activation: str
     background_first: bool
-    score_threshold: float
+    score_threshold: float | Sequence[float]
     min_size: float
     class_agnostic: bool
     rule: Rule  # its max_num is the limit
@@ -115,12 +117,12 @@ def box_detections(
 
 
 def _detect(op: Callable[..., Any], like: Tensor, own: Any, options: Options) -> Detections:
-    *shared, limit = _shared(like, options)
+    *shared, limit, ious, floors = _shared(like, options)
     arguments = *own, *shared
     if limit > 0 or not (like.is_cpu and can_read(like)):
-        return Detections(*op(like, *arguments, limit))
+        return Detections(*op(like, *arguments, limit, ious, floors))
     limit = _FIRST_ROOM  # filling a row of padding for every score could take most of the time
-    while limit in (found := op(like, *arguments, limit))[3].tolist():
+    while limit in (found := op(like, *arguments, limit, ious, floors))[3].tolist():
         limit *= _GROWTH
     return Detections(*found)
 
@@ -138,16 +140,18 @@ def _shared(like: Tensor, options: Options) -> tuple[Any, ...]:
         as_numbers('stds', options.stds, 4),
         as_numbers('log_ratio_range', options.log_ratio_range, 2),
     )
+    floor, floors = least_and_each(read_threshold('score_threshold', options.score_threshold))
     return (
         listed,
         rows,
         ACTIVATIONS.index(options.activation),
         options.background_first,
         coder,
-        check_threshold('score_threshold', options.score_threshold),
+        floor,
         check_threshold('min_size', options.min_size),
         options.class_agnostic,
         *options.rule,
+        floors,
     )
 
 
@@ -163,7 +167,7 @@ def _fake_dense(class_maps: Sequence[Tensor], *rest: Any) -> tuple[Tensor, ...]:
     for level, templates in zip(class_maps, per_cell, strict=True):
         size = math.prod(level.shape[2:]) * templates * (min(classes, 1) if per_prior else classes)
         candidates += padded_size(size, quota) if quota else 0
-    return _fake_result(class_maps[0], class_maps[0].shape[0], candidates, rest[-1])
+    return _fake_result(class_maps[0], class_maps[0].shape[0], candidates, rest[11 + _MAX_NUM])
 
 
 def _fake_box(rois: Any, logits: Sequence[Tensor], *rest: Any) -> tuple[Tensor, ...]:
@@ -171,12 +175,12 @@ def _fake_box(rois: Any, logits: Sequence[Tensor], *rest: Any) -> tuple[Tensor, 
     for part in logits:
         batch += part.shape[0] if part.ndim == 3 else 1
         most = most if part is logits[0] else torch.sym_max(most, part.shape[-2])
-    return _fake_result(logits[0], batch, most * (logits[0].shape[-1] - 1), rest[-1])
+    return _fake_result(logits[0], batch, most * (logits[0].shape[-1] - 1), rest[1 + _MAX_NUM])
 
 
-def _check_options(activation: str, rule: Rule) -> tuple[Any, ...]:
+def _check_options(activation: str, rule: Rule, floor: Any = 0.1) -> tuple[Any, ...]:
     sizes, scales = [(90, 150), (96, 120)], [(1, 1), (0.5, 2)]
-    options = Options(sizes, scales, True, activation, False, 0.1, 2, False, rule)
+    options = Options(sizes, scales, True, activation, False, floor, 2, False, rule)
     return _shared(torch.empty(0), options)
 
 
@@ -195,6 +199,9 @@ def _dense_cases() -> Iterator[tuple[Any, ...]]:
     ]:
         inputs = maps(4), maps(12 if coding == Coding.DISTRIBUTION else 4), maps(1)
         options = _check_options(activation, hard_rule(0.5, 0, 0, 200))
+        if coding == Coding.DISTRIBUTION:
+            by_class = hard_rule((0.5, 0.2, 0.7, 0.4), 0, 0, 200), (0.1, 0.6, 0.3, 0.2)
+            options = _check_options(activation, *by_class)
         yield *inputs, *priors, 4, int(coding), steps, per_prior, 200, class_quota, *options
 
 

@@ -6,57 +6,101 @@ from typing import Any, NamedTuple
 
 from ..errors import InputError
 from .arguments import as_limit, as_number, check_fraction, check_positive, check_threshold
+from .by_class import least_and_each, read_threshold
 
 HARD = 0  # core/box.h's Method
 SOFT_METHODS = {'naive': 1, 'linear': 2, 'gaussian': 3}
+# The methods of matching.py, which no other op has.
+_DROP_BY_SMALLER, _MERGE_BY_IOU, _MERGE_BY_SMALLER = 4, 5, 6
+_HARD_METHODS = {
+    'iou': (HARD, _MERGE_BY_IOU),
+    'smaller': (_DROP_BY_SMALLER, _MERGE_BY_SMALLER),
+}
 
 # split_thr only chooses between mmcv's two code paths.
 _SHARED = {'type', 'class_agnostic', 'split_thr', 'max_num', 'offset', 'iou_threshold', 'iou_thr'}
 _OPTIONS = {
-    'nms': _SHARED | {'score_threshold'},
+    'nms': _SHARED | {'score_threshold', 'overlap', 'merge'},
     'soft_nms': _SHARED | {'sigma', 'min_score', 'method'},
 }
 
 
 class Rule(NamedTuple):
     method: int
-    iou_threshold: float
+    iou_threshold: float  # the least, if each class has its own
     sigma: float
     min_score: float
     offset: int
     score_threshold: float
     max_num: int
+    class_ious: tuple[float, ...] = ()
+
+    @property
+    def is_soft(self) -> bool:
+        return HARD < self.method < _DROP_BY_SMALLER
+
+    @property
+    def is_for_tiles(self) -> bool:
+        return self.method >= _DROP_BY_SMALLER
+
+    @property
+    def over_smaller(self) -> bool:
+        return self.method in (_DROP_BY_SMALLER, _MERGE_BY_SMALLER)
+
+    @property
+    def merges(self) -> bool:
+        return self.method >= _MERGE_BY_IOU
 
     def limited_to(self, max_num: int) -> 'Rule':
         if max_num <= 0 or 0 < self.max_num <= max_num:
             return self
-        return Rule(*self[:-1], max_num)
+        return Rule(*self[:-2], max_num, self.class_ious)
 
 
-def hard_rule(iou_threshold: float, offset: int, score_threshold: float, max_num: int) -> Rule:
+def hard_rule(
+    iou_threshold: Any,
+    offset: int,
+    score_threshold: float,
+    max_num: int,
+    overlap: str = 'iou',
+    merge: bool = False,
+) -> Rule:
+    if not isinstance(overlap, str) or overlap not in _HARD_METHODS:
+        raise InputError(f"overlap is {overlap!r}: use 'iou' or 'smaller'.")
+    if merge not in (False, True):
+        raise InputError(f'merge is {merge!r}: set it to True or False.')
     # As in mmcv, a threshold of 0 lets negative scores through.
     floor = -math.inf
     if type(score_threshold) is not int or score_threshold > 0:
         given = check_threshold('score_threshold', score_threshold)
         floor = given if given > 0 else floor
-    threshold, limit = check_fraction('iou_threshold', iou_threshold), as_limit('max_num', max_num)
-    return Rule(HARD, threshold, 0.0, 0.0, _as_offset(offset), floor, limit)
+    method, limit = _HARD_METHODS[overlap][bool(merge)], as_limit('max_num', max_num)
+    least, each = _ious(iou_threshold)
+    return Rule(method, least, 0.0, 0.0, _as_offset(offset), floor, limit, each)
 
 
 def soft_rule(
-    iou_threshold: float, sigma: float, min_score: float, method: str, offset: int, max_num: int
+    iou_threshold: Any, sigma: float, min_score: float, method: str, offset: int, max_num: int
 ) -> Rule:
     if not isinstance(method, str) or method not in SOFT_METHODS:
         raise InputError(f"Soft-NMS has no method {method!r}: use 'linear', 'gaussian' or 'naive'.")
+    least, each = _ious(iou_threshold)
     return Rule(
         SOFT_METHODS[method],
-        check_fraction('iou_threshold', iou_threshold),
+        least,
         (check_positive if method == 'gaussian' else as_number)('sigma', sigma),
         check_threshold('min_score', min_score),
         _as_offset(offset),
         -math.inf,
         as_limit('max_num', max_num),
+        each,
     )
+
+
+def _ious(given: Any) -> tuple[float, tuple[float, ...]]:
+    if type(given) is float and 0 <= given <= 1:  # the usual case, sooner
+        return given, ()
+    return least_and_each(read_threshold('iou_threshold', given, check_fraction))
 
 
 def either_threshold(iou_threshold: Any, iou_thr: Any) -> Any:
@@ -107,4 +151,5 @@ def read_rule(nms_cfg: Mapping[str, Any] | None) -> Rule:
         return soft_rule(0.3 if threshold is None else threshold, *decay, offset, max_num)
     if threshold is None:
         raise InputError("NMS type 'nms' needs an iou_threshold: add one to its config.")
-    return hard_rule(threshold, offset, cfg.get('score_threshold', 0), max_num)
+    matching = cfg.get('overlap', 'iou'), cfg.get('merge', False)
+    return hard_rule(threshold, offset, cfg.get('score_threshold', 0), max_num, *matching)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.jit import is_tracing
 
 from .padding import floats, is_mostly_padding, longs, padded_size
-from .rule import HARD
+from .rule import Rule
 
 
 def fake_survivors(like: Tensor, candidates: int, max_num: int) -> tuple[Tensor, ...]:
@@ -34,14 +34,14 @@ def trim(result: Sequence[Any]) -> tuple[Tensor, Tensor]:
 
 
 def as_given(
-    result: Sequence[Tensor], given: Any, boxes: Tensor, scores: Tensor, method: int = HARD
+    result: Sequence[Tensor], given: Any, boxes: Tensor, scores: Tensor, rule: Rule | None = None
 ) -> tuple[Any, Any]:
     """`trim`, as numpy arrays unless the boxes were `given` as a tensor, and with any gradient."""
     dets, indices = trim(result)
     if not isinstance(given, Tensor):
         return dets.numpy(), indices.numpy()
     if wants_gradient(boxes, scores):
-        dets = with_gradient(dets, boxes[indices], scores[indices], method)
+        dets = with_gradient(dets, boxes[indices], scores[indices], rule)
     return dets, indices
 
 
@@ -49,7 +49,8 @@ def wants_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def with_gradient(dets: Tensor, boxes: Tensor, scores: Tensor, method: int) -> Tensor:
-    """As in mmcv, gradients reach the kept boxes, and their scores unless those are decayed."""
-    kept_scores = scores.float() if method == HARD else dets[:, 4]
-    return torch.cat([boxes.float(), kept_scores[:, None]], dim=1)
+def with_gradient(dets: Tensor, boxes: Tensor, scores: Tensor, rule: Rule | None) -> Tensor:
+    """Gradients reach the kept boxes unless they are merged, and their scores unless decayed."""
+    kept_boxes = dets[:, :4] if rule and rule.merges else boxes.float()
+    kept_scores = dets[:, 4] if rule and rule.is_soft else scores.float()
+    return torch.cat([kept_boxes, kept_scores[:, None]], dim=1)

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..ops.by_class import check_count, least_and_each, read_threshold
 from ..ops.detections import Detections, box_detections
 from ..ops.rule import Rule
 from ..ops.runtime.dispatch import lacks_kernel
 from ..ops.survivors import wants_gradient
-from .candidates import Candidates, search_best_first
+from .candidates import Candidates, above_their_class, search_best_first
 from .coders import Coder, DeltaCoder
 from .frames import Scale, Size, listed, rescaled, scores_of_large
 from .options import options_of
@@ -24,7 +25,7 @@ from .sites import divide
 class BoxSettings:
     nms: Rule
     coder: Coder = DeltaCoder()
-    score_threshold: float = 0.05  # scores must exceed it
+    score_threshold: float | Sequence[float] = 0.05  # scores must exceed it, or their class's
     limit: int | None = 100  # for each image. None: all
     min_size: float = -1  # both sides must exceed it. Negative: no minimum
     class_agnostic: bool = False  # boxes of all classes compete
@@ -71,6 +72,7 @@ def final_boxes(
     if (
         roi_groups
         and (type(settings.coder) is DeltaCoder or not codes)
+        and not settings.nms.is_for_tiles
         and not wants_gradient(*roi_groups, *scores, *codes)
         and not lacks_kernel('box_detections', roi_groups[0])
     ):
@@ -154,7 +156,11 @@ def _best_boxes(
         return survivors(Kept(boxes, chosen, labels), rule, settings.class_agnostic)
 
     maps = scores.T[None, :, None]  # (1, C, 1, R)
-    (kept,) = search_best_first(
-        [maps], survivors_of, threshold=settings.score_threshold, most=None, limit=rule.max_num
-    )
+    least, each = least_and_each(read_threshold('score_threshold', settings.score_threshold))
+    check_count('score_thr', each, scores.shape[1])
+    check_count('iou_threshold', rule.class_ious, scores.shape[1])
+    if each:
+        maps = above_their_class(maps, each, are_logits=False)
+    limit = -1 if rule.merges else rule.max_num  # any candidate may widen a kept box
+    (kept,) = search_best_first([maps], survivors_of, threshold=least, most=None, limit=limit)
     return kept

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..ops import Selection, select
+from ..ops.by_class import as_column
 from .results import Kept
 
 # Going deeper costs another pass over the maps, so the first try is generous.
@@ -74,6 +75,13 @@ def search_best_first(
             result = survivors_of(image, candidates)
         results.append(result)
     return results
+
+
+def above_their_class(maps: Tensor, thresholds: tuple[float, ...], are_logits: bool) -> Tensor:
+    """(B, A * C, H, W) maps with NaN, which is no candidate, up to each class's threshold."""
+    floors = as_column(thresholds * (maps.shape[1] // len(thresholds)), maps)[:, None, None]
+    scores = maps.float().sigmoid() if are_logits else maps.float()
+    return torch.where(scores > floors, maps, torch.nan)
 
 
 def best_of_each_class(maps: Sequence[Tensor], classes: int, most: int) -> list[Tensor]:

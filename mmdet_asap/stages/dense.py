@@ -12,10 +12,11 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..ops import detections
+from ..ops.by_class import Threshold, as_column, check_count, least_and_each, read_threshold
 from ..ops.detections import MAX_STEPS, Coding, Detections
 from ..ops.rule import Rule
 from ..ops.runtime.dispatch import lacks_kernel
-from .candidates import Candidates, best_of_each_class, search_best_first
+from .candidates import Candidates, above_their_class, best_of_each_class, search_best_first
 from .coders import CellCoder, Coder, CornerCoder, DeltaCoder, DistanceCoder, DistributionCoder
 from .frames import Scale, Size, is_large, listed, rescaled, scores_of_large
 from .levels import Level
@@ -51,7 +52,8 @@ class DenseSettings:
     nms: Rule | None
     coder: Coder = DeltaCoder()
     activation: Literal['sigmoid', 'softmax', 'none'] | Callable[[Tensor], Tensor] = 'sigmoid'
-    score_threshold: float = 0.05  # scores must exceed it, before any factor
+    # Scores must exceed it, before any factor. One value, or one for each class.
+    score_threshold: float | Sequence[float] = 0.05
     candidates: int | None = 1000  # None: all
     top_k_per: Literal['level', 'class', 'prior'] = 'level'
     limit: int | None = 100  # for each image, after NMS. None: all
@@ -94,7 +96,7 @@ def coding_of(settings: DenseSettings) -> Coding | None:
             return None
     if coding is Coding.DELTA and any(level.table is None for level in settings.levels):
         return None  # points have no size for deltas to scale
-    return settings.nms and coding
+    return None if settings.nms is None or settings.nms.is_for_tiles else coding
 
 
 def _fused(
@@ -142,6 +144,11 @@ def _stepwise(
         raise InputError(f'The maps have {class_maps[0].shape[0]} images: pass a size for each.')
     maps, classes = _activated(class_maps, settings)
     rule = settings.nms and settings.nms.limited_to(settings.limit or -1)
+    threshold = read_threshold('score_threshold', settings.score_threshold)
+    check_count('score_thr', threshold, classes)
+    check_count('iou_threshold', rule.class_ious if rule else (), classes)
+    least, each = least_and_each(threshold)
+    are_logits = settings.activation == 'sigmoid'
 
     def survivors_of(image: int, candidates: Candidates) -> Kept:
         scores = candidates.scores
@@ -158,18 +165,20 @@ def _stepwise(
         return survivors(Kept(boxes, scores, labels), rule, settings.class_agnostic)
 
     if settings.top_k_per == 'prior':
-        found = _best_class_of_each_prior(maps, factor_maps, classes, settings)
+        found = _best_class_of_each_prior(maps, factor_maps, classes, are_logits, threshold)
         return padded(list(map(survivors_of, range(len(found)), found)), maps[0].device)
     most = settings.candidates
+    if each:
+        maps = [above_their_class(level, each, are_logits) for level in maps]
     if settings.top_k_per == 'class' and most:
         maps, most = best_of_each_class(maps, classes, most), None
     images = search_best_first(
         maps,
         survivors_of,
-        threshold=settings.score_threshold,
+        threshold=least,
         most=most,
-        limit=rule.max_num if rule else -1,
-        are_logits=settings.activation == 'sigmoid',
+        limit=rule.max_num if rule and not rule.merges else -1,
+        are_logits=are_logits,
     )
     return padded(images, maps[0].device)
 
@@ -192,13 +201,14 @@ def _activated(class_maps: Maps, settings: DenseSettings) -> tuple[Maps, int]:
 
 
 def _best_class_of_each_prior(
-    maps: Maps, factor_maps: Maps | None, classes: int, settings: DenseSettings
+    maps: Maps, factor_maps: Maps | None, classes: int, are_logits: bool, threshold: Threshold
 ) -> list[Candidates]:
     """Each image's candidates, in the priors' order and with their factors applied."""
 
     def scores_of(values: Tensor) -> Tensor:
-        return values.float().sigmoid() if settings.activation == 'sigmoid' else values.float()
+        return values.float().sigmoid() if are_logits else values.float()
 
+    least, each = least_and_each(threshold)
     best = [scores_of(level.unflatten(1, (-1, classes)).amax(2)) for level in maps]
     if factor_maps is not None:
         best = [a * b.float().sigmoid().view_as(a) for a, b in zip(best, factor_maps, strict=True)]
@@ -207,8 +217,11 @@ def _best_class_of_each_prior(
     for image in range(maps[0].shape[0]):
         scores, indices = [], []
         for level, best_scores in zip(maps, best, strict=True):
-            priors = (best_scores[image] >= settings.score_threshold).nonzero()[:, 0]
+            priors = (best_scores[image] >= least).nonzero()[:, 0]
             labels = scores_of(_rows(level[image], priors, classes)).max(1).indices
+            if each:
+                passing = best_scores[image, priors] >= as_column(each, level)[labels]
+                priors, labels = priors[passing], labels[passing]
             scores.append(best_scores[image].index_select(0, priors))
             indices.append(labels.add_(priors, alpha=classes))
         images.append(Candidates(torch.cat(scores), torch.cat(indices), list(map(len, scores))))

@@ -39,6 +39,7 @@ class _Options(NamedTuple):
     score_threshold: float
     min_size: float
     class_agnostic: bool
+    class_floors: Sequence[float]  # each class's score threshold, if they differ
 
     def scores(self, values: Value) -> Value:
         """For values that `without_background` gave."""
@@ -50,13 +51,21 @@ class _Options(NamedTuple):
             logits = op.Softmax(logits, axis=2)
         return part(logits, *((1, _END) if self.background_first else (0, -1)), axis=2)
 
+    def by_class(self, scores: Value, axes_after: int) -> Value:
+        """The scores that exceed their own class's threshold."""
+        floors = op.Reshape(floats(self.class_floors), [-1] + [1] * axes_after)
+        return only(op.Greater(scores, floors), scores)
+
     def passing(self, scores: Value) -> Value:
         return only(op.Greater(scores, floats(self.score_threshold)), scores)
 
 
 def _read_options(arguments: Sequence[Any]) -> tuple[_Options, Rule]:
-    own = len(_Options._fields)
-    return _Options(*arguments[:own]), Rule(*arguments[own:])
+    own, numbers = len(_Options._fields) - 1, len(Rule._fields) - 1
+    # A graph leaves out the last arguments where they have their defaults.
+    ious, floors = (*arguments[own + numbers :], (), ())[:2]
+    options, rule = (*arguments[:own], floors), (*arguments[own : own + numbers], tuple(ious))
+    return _Options._make(options), Rule._make(rule)
 
 
 def rpn_proposals(
@@ -108,6 +117,9 @@ def _best_of_level(
     like: Value, values: Value, factors: Value, classes: int, quota: int, options: _Options
 ) -> tuple[Value, Sites, Value]:
     """The best scores belong to the priors whose best are best, and those are far fewer to rank."""
+    if options.class_floors:
+        values = options.by_class(options.scores(values), 1)
+        options = options._replace(activation=ACTIVATIONS.index('none'))
     _, priors = best(options.passing(_peaks(values, options)), quota)
     own = options.scores(Sites(like, priors).read(values, classes))
     scores, places = best(options.passing(by_image(own)), quota)
@@ -128,7 +140,11 @@ def _best_class_of_each_prior(
     passing = op.GreaterOrEqual(scores, floats(options.score_threshold))
     scores, priors = best(only(passing, scores), quota)
     sites = Sites(like, priors)
-    return scores, sites, op.ArgMax(sites.read(values, classes), axis=2, keepdims=0)
+    labels = op.ArgMax(sites.read(values, classes), axis=2, keepdims=0)
+    if options.class_floors:
+        floors = op.Gather(floats(options.class_floors), labels)
+        scores = only(op.GreaterOrEqual(scores, floors), scores)
+    return scores, sites, labels
 
 
 def _peaks(values: Value, options: _Options) -> Value:
@@ -140,7 +156,8 @@ def box_detections(rois: Any, logits: Any, deltas: Any, *rest: Any) -> Any:
     """For one padded tensor of each."""
     options, rule = _read_options(rest)
     classes = logits[0].shape[2] - 1
-    all_scores = by_image(options.without_background(logits[0]))
+    by_roi = options.without_background(logits[0])
+    all_scores = by_image(options.by_class(by_roi, 0) if options.class_floors else by_roi)
     scores, places = best(options.passing(all_scores), -1)
     owners, labels = divide(places, longs(classes))
     boxes = rows(rois[0], owners)

@@ -1,5 +1,6 @@
 """From a batch's candidates to its padded survivors."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -39,14 +40,24 @@ def suppress(candidates: Candidates, groups: int, rule: Rule, limit: Value) -> V
     """(B, N) scores, of the kept alone. The labels are below `groups`, unless that is 1."""
     boxes, scores = solid(candidates.boxes, rule.offset), candidates.scores
     labels = candidates.labels if groups > 1 else op.Mul(candidates.labels, longs(0))
+    thresholds = floats(rule.class_ious or rule.iou_threshold)
+    thresholds = op.Gather(thresholds, labels) if rule.class_ious else thresholds
     if rule.method == HARD:
-        return _greedy(_apart(boxes, labels, groups), scores, rule.iou_threshold, limit)
-    threshold, decay = rule.iou_threshold, (0.0, 0.0, 0.0)
+        apart = _apart(boxes, labels, groups)
+        if not rule.class_ious:
+            return _greedy(apart, scores, rule.iou_threshold, limit)
+        # The operator takes one threshold, so it runs once for each that there is.
+        parts = (
+            _greedy(apart, only(op.Equal(thresholds, floats(value)), scores), value, limit)
+            for value in sorted(set(rule.class_ious))
+        )
+        return functools.reduce(op.Max, parts)
+    decay = 0.0, 0.0, 0.0
     if rule.method == SOFT_METHODS['linear']:
         decay = 1, -1, 0
     elif rule.method == SOFT_METHODS['gaussian']:
-        threshold, decay = 0, (1, 0, -1 / rule.sigma)
-    numbers = map(floats, (threshold, decay, max(rule.min_score, ABSENT)))
+        thresholds, decay = floats(0), (1, 0, -1 / rule.sigma)
+    numbers = thresholds, floats(decay), floats(max(rule.min_score, ABSENT))
     return loops.soft_nms(_columns(boxes), scores, labels, op.Squeeze(limit), *numbers)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from ...ops.arguments import check_threshold
+from ...ops.by_class import read_threshold
 from ...stages import (
     DenseSettings,
     Level,
@@ -75,7 +76,7 @@ class RetinaNetMixin(InferenceMixin):
             self.num_classes,
             greedy('test_nms_thresh', self.test_nms_thresh),
             coder_of(self.box2box_transform, clip=False),  # detector_postprocess clips, after NMS
-            score_threshold=check_threshold('test_score_thresh', self.test_score_thresh),
+            score_threshold=read_threshold('test_score_thresh', self.test_score_thresh),
             candidates=count('test_topk_candidates', self.test_topk_candidates),
             limit=count('max_detections_per_image', self.max_detections_per_image),
         )

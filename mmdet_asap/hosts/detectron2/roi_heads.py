@@ -15,7 +15,8 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
 from ...errors import InputError
-from ...ops.arguments import as_limit, check_positive, check_threshold
+from ...ops.arguments import as_limit, check_positive
+from ...ops.by_class import read_threshold
 from ...stages import BoxSettings, PoolingSettings, final_boxes, pool
 from ..conventions import finest_scale, greedy, numbered_rois
 from ..inference import InferenceMixin, PoolingMixin
@@ -62,7 +63,7 @@ class _BoxesMixin(InferenceMixin):
         return BoxSettings(
             greedy('test_nms_thresh', predictor.test_nms_thresh),
             coder_of(predictor.box2box_transform),
-            score_threshold=check_threshold('test_score_thresh', predictor.test_score_thresh),
+            score_threshold=read_threshold('test_score_thresh', predictor.test_score_thresh),
             limit=None if limit < 0 else limit,
             activation=Tensor.float,  # predict_probs has applied the predictor's own
         )

@@ -8,7 +8,8 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from ...errors import InputError
-from ...ops.arguments import as_limit, check_threshold
+from ...ops.arguments import as_limit
+from ...ops.by_class import read_threshold
 from ...stages import BoxSettings, final_boxes
 from .coders import coder_of
 from .mixin import StageMixin, final_nms, options_of
@@ -27,7 +28,7 @@ class BoxHeadMixin(StageMixin):
         return BoxSettings(
             **final_nms(options),
             coder=coder_of(self.bbox_coder),
-            score_threshold=check_threshold('score_thr', options.get('score_thr', 0)),
+            score_threshold=read_threshold('score_thr', options.get('score_thr', 0)),
             limit=limit if limit > 0 else None,
             activation=self.loss_cls.get_activation if self.custom_cls_channels else None,
         )

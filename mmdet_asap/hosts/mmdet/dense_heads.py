@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from ...ops.arguments import as_limit, check_threshold
+from ...ops.by_class import read_threshold
 from ...stages import CellCoder, CornerCoder, DenseSettings, DistributionCoder, dense_detections
 from .coders import coder_of
 from .mixin import StageMixin, check_stock_methods, final_nms, options_of
@@ -111,7 +112,7 @@ def _settings(head: Any, cfg: Any, **particulars: Any) -> DenseSettings:
         levels_of(head.prior_generator),
         head.cls_out_channels,
         **final_nms(options),
-        score_threshold=check_threshold('score_thr', options.get('score_thr', 0)),
+        score_threshold=read_threshold('score_thr', options.get('score_thr', 0)),
         candidates=candidates if candidates >= 0 else None,
         limit=limit if limit >= 0 else None,
         min_size=check_threshold('min_bbox_size', options.get('min_bbox_size', -1)),

@@ -14,6 +14,7 @@ from ...stages import read_rule
 from ..swap import stock_class, swap, swapped_class
 from .box_head import BoxHeadMixin
 from .dense_heads import DenseHeadMixin, GFLMixin, TOODMixin, YOLOXMixin
+from .extra_options import check_extra_options, needs_our_code
 from .methods import needs_our_stage
 from .mixin import StageMixin, check_stock_methods
 from .own_code import POST_PROCESSING, OwnCodeMixin
@@ -72,7 +73,7 @@ def settings_of(head: Any, cfg: Any) -> Any:
 def accelerate_heads(model: nn.Module) -> list[Outcome]:
     """Changes the heads' classes. An error leaves all of them as they were."""
     choices = [
-        (head, *_choose(path, head, cfg))
+        (head, *_choose_or_refuse(path, head, cfg))
         for path, head, cfg in with_test_cfg(model)
         # CascadeRPNHead only hands the work to its stages.
         if isinstance(head, tuple(MIXIN_OF)) and not isinstance(head, dense_heads.CascadeRPNHead)
@@ -93,6 +94,19 @@ def with_test_cfg(
     yield path, module, cfg
     for name, child in module.named_children():
         yield from with_test_cfg(child, f'{path}.{name}' if path else name, cfg)
+
+
+def _choose_or_refuse(path: str, head: Any, cfg: Any) -> tuple[type | None, Outcome]:
+    if not needs_our_code(cfg):
+        return _choose(path, head, cfg)
+    check_extra_options(head, cfg)
+    mixin, outcome = _choose(path, head, cfg)
+    if outcome.extent == 'stock':
+        raise InputError(
+            f"{outcome.head} runs MMDetection's code, as {outcome.reason}, and that has no "
+            'thresholds by class, overlap or merge: remove them from its test_cfg.'
+        )
+    return mixin, outcome
 
 
 def _choose(path: str, head: Any, cfg: Any) -> tuple[type | None, Outcome]:

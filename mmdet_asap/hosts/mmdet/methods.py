@@ -63,6 +63,10 @@ def _greedy(nms_cfg: Mapping[str, Any]) -> ProposalNMS:
             'gamma=0, or add _delete_=True.'
         )
     rule = read_rule(nms_cfg)
+    if rule.class_ious or rule.is_for_tiles:
+        raise InputError(
+            'Proposals take one iou_threshold, and neither overlap nor merge: correct their nms.'
+        )
     for option in ('class_agnostic', 'offset', 'score_threshold', 'max_num'):
         if (nms_cfg.get(option) or 0) > 0:
             raise InputError(

@@ -9,10 +9,16 @@ from ...errors import InputError
 from ...stages import read_rule
 from .. import mixin
 from ..mixin import check_stock_methods as check_stock_methods
+from .extra_options import needs_our_code
 
 
 class StageMixin(mixin.StageMixin):
     host = 'MMDetection'
+
+    def fall_back(self, cfg: Any, error: InputError) -> None:
+        if needs_our_code(cfg):
+            raise error
+        super().fall_back(cfg, error)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for cache in ('_plans', '_tables'):  # which release 0.1 pickled

@@ -16,7 +16,9 @@ from torch.jit import is_tracing
 
 from ... import ops
 from ...errors import InputError
+from ...ops.by_class import as_column, check_count, least_and_each, only_above, read_threshold
 from ...stages.sites import divide
+from .extra_options import needs_our_code
 from .mixin import in_legacy_export, warn_of_stock
 
 POST_PROCESSING = (
@@ -54,11 +56,14 @@ def _unless_exported(kind: type, name: str, ours: Callable[..., Any]) -> Callabl
 
 
 def _filter_scores_and_topk(
-    scores: Tensor, score_thr: float, topk: int, results: Any = None
+    scores: Tensor, score_thr: Any, topk: int, results: Any = None
 ) -> tuple[Tensor, Tensor, Tensor, dict[str, Any] | None]:
     if is_tracing() or not isinstance(results, dict | None):
         raise InputError('Only the stock top-k can be traced, or filter other results than a dict.')
-    _, indices, counts = ops.select([scores.T[None, :, None]], 1 if topk == 0 else topk, score_thr)
+    least, each = least_and_each(read_threshold('score_thr', score_thr))
+    check_count('score_thr', each, scores.shape[1])
+    passing = only_above(scores, as_column(each, scores)) if each else scores
+    _, indices, counts = ops.select([passing.T[None, :, None]], 1 if topk == 0 else topk, least)
     rows, labels = divide(indices[0, 0, : 0 if topk == 0 else int(counts)], scores.shape[1])
     filtered = None if results is None else {key: value[rows] for key, value in results.items()}
     return scores[rows, labels], labels, rows, filtered
@@ -69,6 +74,9 @@ def _or_stock(ours: Callable[..., Any], stock: Callable[..., Any]) -> Callable[.
         try:
             return ours(*arguments, **options)
         except InputError as error:
+            given = *arguments, *options.values()
+            if any(isinstance(value, list | tuple) or needs_our_code(value) for value in given):
+                raise
             warn_of_stock(error)
             return stock(*arguments, **options)
 

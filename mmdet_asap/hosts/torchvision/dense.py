@@ -14,7 +14,7 @@ from torchvision.models.detection.retinanet import RetinaNet
 from torchvision.models.detection.ssd import SSD
 
 from ...errors import InputError
-from ...ops.arguments import check_threshold
+from ...ops.by_class import read_threshold
 from ...stages import DenseSettings, Detections, DistanceCoder, Level, dense_detections
 from ..conventions import count, greedy, grid_levels
 from ..inference import InferenceMixin
@@ -102,7 +102,7 @@ def _settings(detector: Any, generator: type, **options: Any) -> DenseSettings:
         (),
         0,
         greedy('nms_thresh', detector.nms_thresh),
-        score_threshold=check_threshold('score_thresh', detector.score_thresh),
+        score_threshold=read_threshold('score_thresh', detector.score_thresh),
         candidates=count('topk_candidates', detector.topk_candidates),
         limit=count('detections_per_img', detector.detections_per_img),
         **options,

@@ -12,6 +12,7 @@ from torchvision.ops.poolers import LevelMapper
 
 from ...errors import InputError
 from ...ops.arguments import check_threshold
+from ...ops.by_class import read_threshold
 from ...stages import (
     BoxSettings,
     PoolingSettings,
@@ -105,7 +106,7 @@ class RoIHeadsMixin(InferenceMixin):
         return BoxSettings(
             greedy('nms_thresh', self.nms_thresh),
             coder_of(self.box_coder),
-            score_threshold=check_threshold('score_thresh', self.score_thresh),
+            score_threshold=read_threshold('score_thresh', self.score_thresh),
             limit=count('detections_per_img', self.detections_per_img),
             min_size=at_least(1e-2),
             background_first=True,

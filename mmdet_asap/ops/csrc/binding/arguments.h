@@ -4,6 +4,7 @@
 #include <ATen/EmptyTensor.h>
 #include <torch/types.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/problems.h"
@@ -116,6 +117,14 @@ class Arguments {
             stride[3]};
   }
 
+  // convert(number) for each, in host memory.
+  template <class Convert>
+  const float* floats(Floats numbers, Convert convert) {
+    std::vector<float>& list = lists_.emplace_back(numbers.size());
+    std::transform(numbers.begin(), numbers.end(), list.begin(), convert);
+    return list.data();
+  }
+
   Lattice lattice(const Tensor& table) {
     TORCH_CHECK_VALUE(table.dim() == 2 && table.size(0) > 0 && table.size(1) >= Lattice::kHeader &&
                           (table.size(1) - Lattice::kHeader) % table.size(0) == 0,
@@ -147,6 +156,7 @@ class Arguments {
 
   at::Device device_;
   std::vector<Tensor> copies_;
+  std::vector<std::vector<float>> lists_;
 };
 
 }  // namespace

@@ -1,6 +1,8 @@
 // Decoding, overlap and Soft-NMS decay, operation for operation as mmdet and mmcv compute them.
 #pragma once
 
+#include <type_traits>
+
 #include "core/scalar.h"
 
 namespace asap {
@@ -75,11 +77,22 @@ enum class Method : int32_t { kHard, kNaive, kLinear, kGaussian };
 // What a kept box does to a weaker one. Hard NMS removes it above the threshold.
 struct Rule {
   Method method;
-  float iou_threshold;
+  float iou_threshold;  // the least, if each class has its own
   float sigma;
   float min_score;  // Soft-NMS drops every box below this, decayed or not
   float offset;
+  int32_t classes = 0;
+  const float* class_thresholds = nullptr;  // (classes)
 };
+
+// Among the boxes with this tag. A tag that is a number is their label.
+template <class Tag>
+ASAP_INLINE float threshold_for(const Rule& rule, const Tag& tag) {
+  if constexpr (std::is_integral_v<Tag>) {
+    if (uint64_t(tag) < uint64_t(rule.classes)) return rule.class_thresholds[tag];
+  }
+  return rule.iou_threshold;
+}
 
 // A score after one kept box. It never rises: stopping at a limit is exact only then.
 ASAP_INLINE float decay(float score, float overlap, const Rule& rule) {

@@ -41,6 +41,7 @@ struct HeadProblem {
   int32_t classes, first_class;  // which of them
   bool per_prior;                // only a prior's best class is a candidate, with its factor
   float floor;                   // for raw scores
+  const float* class_floors;     // (classes) or null, in host memory; none is below `floor`
   int32_t class_quota;           // as a level's, over all levels
 
   Coding coding;

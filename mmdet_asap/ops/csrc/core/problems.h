@@ -81,6 +81,14 @@ struct NmsProblem {
   Detections out;
 };
 
+// Boxes of tiles. A kept box claims those whose overlap with it is at least the threshold.
+struct MatchProblem {
+  NmsProblem nms;
+  bool over_smaller;  // the overlap is a share of the smaller box, and not of the union
+  bool merges;        // a kept box grows to hold those that it claims
+  int64_t* rows;      // (size): the row of the result that holds each box, or -1
+};
+
 // A candidate's index is row * classes + class.
 struct MulticlassProblem {
   const Box* boxes;      // (rows) if shared, else (rows, classes)

@@ -61,6 +61,10 @@ class Activator {
 
   int background() const { return problem_.first_class ? 0 : problem_.classes; }
 
+  float floor_of(int label) const {
+    return problem_.class_floors ? problem_.class_floors[label] : problem_.floor;
+  }
+
   // live = test(site) for each prior.
   template <class Test>
   ASAP_INLINE void mark(Test test) {
@@ -191,10 +195,10 @@ class Activator {
 
   void list_all(const Row* rows, int size) {
     const int classes = problem_.classes;
-    const Floats floor = splat(problem_.floor);
     Hit* hits = hits_.data();
     int count = 0;
     for (int label = 0; label < classes; ++label) {
+      const Floats floor = splat(floor_of(label));
       uint32_t lanes = 0;
       for (int i = 0; i < kTile; i += kWidth) lanes |= bits(load(rows[label].lanes + i) >= floor) << i;
       hits[count] = {label, lanes}, count += lanes != 0;
@@ -231,7 +235,7 @@ class Activator {
     for (int i = 0; i < size; ++i) {
       list_.indices[list_.size] = level_.first_index + priors_[i] * classes + labels[i];
       list_.scores[list_.size] = best.lanes[i];
-      list_.size += best.lanes[i] >= problem_.floor;
+      list_.size += best.lanes[i] >= floor_of(labels[i]);
     }
   }
 

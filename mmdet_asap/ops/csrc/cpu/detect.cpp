@@ -64,6 +64,9 @@ class Detector {
     for (int i = 0; i < problem_.num_levels; ++i) {
       sources[i] = {levels_[i].scores, image_, levels_[i].first_index, levels_[i].quota};
       if (problem_.is_staged()) activate(problem_, levels_[i], image_, staged_);
+      if (!problem_.is_staged()) {
+        sources[i].class_floors = problem_.class_floors, sources[i].classes = problem_.classes;
+      }
       starts[i + 1] = staged_.size;
     }
     for (int i = 0; problem_.is_staged() && i < problem_.num_levels; ++i) {

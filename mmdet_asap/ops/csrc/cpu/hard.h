@@ -52,8 +52,11 @@ class HardNms {
       tile_.groups[i] = input_.group(tags[i] = input_.tag(key_index(keys[i])));
     }
     for (int i = 0; i < size; ++i) tile_.valid[i] = is_finite(tile_.box(i));
+    for (int i = 0; rule_.classes > 0 && i < size; ++i) {
+      tile_.thresholds[i] = threshold_for(rule_, tags[i]);
+    }
     tile_.settle(
-        size, rule_.iou_threshold, kept_set_, kept_, out_.limit,
+        size, kept_set_, kept_, out_.limit,
         [&](int i, int32_t id) { return input_.compete(tags[i], kept_tags_[id]); },
         [&](int i) {
           kept_tags_[kept_] = tags[i];
@@ -92,7 +95,7 @@ class HardNms {
   KeptSet kept_set_;
   Buffer<Tag> kept_tags_;
   int32_t kept_ = 0;
-  Tile tile_;
+  Tile tile_{rule_.iou_threshold};
 };
 
 }  // namespace asap::cpu

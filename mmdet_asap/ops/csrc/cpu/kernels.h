@@ -12,6 +12,7 @@ void detect(const HeadProblem& problem, int image);
 void select(const SelectProblem& problem, int image, int level);
 void nms(const NmsProblem& problem);
 void multiclass_nms(const MulticlassProblem& problem);
+void match_boxes(const MatchProblem& problem);
 void asap_nms(const AsapProblem& problem);
 
 struct TableProblem {

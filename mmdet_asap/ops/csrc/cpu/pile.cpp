@@ -73,7 +73,9 @@ void Pile::admit(Leaf& leaf, int count) {
   }
 }
 
-void Pile::settle(int64_t limit, Key last) {
+void Pile::settle(float iou_threshold, int64_t limit, Key last) {
+  rule_.iou_threshold = iou_threshold;
+  reach_ = rule_.method == Method::kGaussian ? 0 : loosened(iou_threshold);
   room_ = limit, last_ = last;
   if (rule_.method == Method::kGaussian) return settle_by<Method::kGaussian>();
   rule_.method == Method::kLinear ? settle_by<Method::kLinear>() : settle_by<Method::kNaive>();

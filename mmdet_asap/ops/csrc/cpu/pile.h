@@ -11,10 +11,7 @@ namespace asap::cpu {
 class Pile {
  public:
   // Appends to `kept`, in no order.
-  Pile(const Rule& rule, std::vector<Key>& kept)
-      : rule_(rule),
-        reach_(rule.method == Method::kGaussian ? 0 : loosened(rule.iou_threshold)),
-        kept_(kept) {}
+  Pile(const Rule& rule, std::vector<Key>& kept) : rule_(rule), kept_(kept) {}
 
   // Replaces the candidates. box_of(index) gives a key's box.
   template <class BoxOf>
@@ -32,7 +29,7 @@ class Pile {
   }
 
   // Keeps at least the best `limit` keys up to `last`.
-  void settle(int64_t limit, Key last);
+  void settle(float iou_threshold, int64_t limit, Key last);
 
  private:
   void clear(size_t capacity) {
@@ -50,8 +47,8 @@ class Pile {
   void collect(const std::vector<Leaf>& leaves);
   void refill(const std::vector<Leaf>& leaves);
 
-  const Rule rule_;
-  const float reach_;  // no lower IoU decays a score
+  Rule rule_;
+  float reach_ = 0;  // no lower IoU decays a score
   std::vector<Key>& kept_;
   std::vector<Leaf> leaves_;
   std::vector<Key> bests_;  // by leaf

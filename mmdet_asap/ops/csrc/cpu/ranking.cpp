@@ -203,6 +203,7 @@ void Ranking::take_samples(int64_t wanted) {
       while (skip < run.size) {
         float score = source.maps.load(run.offset + skip * run.stride);
         if (source.factors) score = factored(source, run, score);
+        if (!source.passes(score, run.index + uint32_t(skip) * run.index_step)) score = not_a_number();
         samples_[taken] = make_key(score, uint32_t(taken * kMaxLevels + i));
         ++taken;
         // Uneven steps, as even ones could stay on one column or class.
@@ -234,6 +235,10 @@ size_t Ranking::harvest(int number, float floor, size_t start) {
       Key* keys = keys_.data();
       const uint32_t step = run.index_step, index = run.index + uint32_t(position) * step;
       size_t size = end;
+      for (uint64_t left = source.class_floors ? lanes : 0; left; left &= left - 1) {
+        const int lane = first_lane(left);
+        lanes ^= uint64_t(!source.passes(block[lane], index + lane * step)) << lane;
+      }
       for (const Key bound = worst; lanes; lanes &= lanes - 1) {
         const int lane = first_lane(lanes);
         const Key key = make_key(block[lane], index + lane * step);

@@ -19,6 +19,13 @@ struct Source {
   // With factors, a score of at least factor_floor counts as score * factors[x], others as NaN.
   const float* factors = nullptr;
   float factor_floor = 0;
+  // A score below class_floors[index % classes] is no candidate.
+  const float* class_floors = nullptr;
+  uint32_t classes = 1;
+
+  ASAP_INLINE bool passes(float score, uint32_t index) const {
+    return !class_floors || score >= class_floors[index % classes];
+  }
 };
 
 struct Slice {

@@ -125,7 +125,7 @@ class ProposalStage {
       places_[kept_] = {site(i), tile_.groups[i]};
     };
     const auto settle = [&](auto test) {
-      tile_.settle(size, problem_.iou_threshold, kept_set_, kept_, problem_.limit, test, keep);
+      tile_.settle(size, kept_set_, kept_, problem_.limit, test, keep);
     };
     all_compete_ ? settle([](int, int32_t) { return true; }) : settle(compete);
   }
@@ -153,7 +153,7 @@ class ProposalStage {
   int kept_ = 0;
   Source sources_[kMaxLevels];
   bool all_compete_ = kept_set_.parts(problem_.num_levels);  // any two boxes of a list
-  Tile tile_;
+  Tile tile_{problem_.iou_threshold};
   float deltas_[4][kTileSize];
   Box tile_anchors_[kTileSize];
   int32_t xs_[kTileSize], ys_[kTileSize], shapes_[kTileSize];

@@ -31,7 +31,7 @@ std::vector<Key> soften(const Input& input, const Source& source, float floor, c
     kept.clear();
     for_each_group(tried.data(), tried.size(), input.groups, label_of, [&](Key* keys, size_t size) {
       pile.fill(keys, size, box_of);
-      pile.settle(limit, last);
+      pile.settle(threshold_for(rule, label_of(keys[0])), limit, last);
     });
     const auto is_unsure = [last](Key key) { return key > last; };
     kept.erase(std::remove_if(kept.begin(), kept.end(), is_unsure), kept.end());

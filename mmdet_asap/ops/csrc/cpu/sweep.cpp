@@ -17,8 +17,7 @@ struct Seat {
 
 class Sweep {
  public:
-  Sweep(float threshold, const Compete& compete)
-      : threshold_(threshold), loose_(loosened(threshold)), compete_(compete) {}
+  Sweep(float least, const Compete& compete) : loose_(loosened(least)), compete_(compete) {}
 
   void run(Candidate* candidates, size_t size, uint8_t* survives) {
     tree_.build(candidates, size);
@@ -108,10 +107,11 @@ class Sweep {
       search(bounds, note);
     }
     rivals_.clear();
+    const float threshold = own.scores[seat.lane];
     Seat best = seat;
     for (int i = 0; i < size; ++i) {
       const int32_t leaf = found[i];
-      uint32_t lanes = overlaps(tree_.leaves[leaf], own, seat.lane, threshold_) & open_[leaf];
+      uint32_t lanes = overlaps(tree_.leaves[leaf], own, seat.lane, threshold) & open_[leaf];
       for (lanes &= ~(uint32_t(leaf == seat.leaf) << seat.lane); lanes; lanes &= lanes - 1) {
         const Seat rival{leaf, first_lane(lanes)};
         if (!compete_(rank(seat), rank(rival))) continue;
@@ -122,7 +122,7 @@ class Sweep {
     return best;
   }
 
-  const float threshold_, loose_;
+  const float loose_;
   const Compete& compete_;
   Tree tree_;
   std::vector<uint16_t> open_;  // by leaf: the lanes that are neither kept nor suppressed yet
@@ -135,8 +135,8 @@ class Sweep {
 }  // namespace
 
 void mark_survivors(std::vector<Candidate>& candidates, const std::vector<uint32_t>& groups,
-                    int64_t max_groups, float threshold, const Compete& compete, uint8_t* survives) {
-  Sweep sweep(threshold, compete);
+                    int64_t max_groups, float least, const Compete& compete, uint8_t* survives) {
+  Sweep sweep(least, compete);
   for_each_group(
       candidates.data(), candidates.size(), max_groups,
       [&](const Candidate& candidate) { return groups[candidate.index]; },

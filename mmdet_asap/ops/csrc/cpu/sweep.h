@@ -10,9 +10,10 @@ namespace asap::cpu {
 
 using Compete = std::function<bool(uint32_t, uint32_t)>;  // by rank
 
-// A candidate's index is its rank. `groups` and `survives` are by rank.
+// A candidate's index is its rank, and its score is its IoU threshold, which is at least `least`.
+// `groups` and `survives` are by rank.
 void mark_survivors(std::vector<Candidate>& candidates, const std::vector<uint32_t>& groups,
-                    int64_t max_groups, float threshold, const Compete& compete, uint8_t* survives);
+                    int64_t max_groups, float least, const Compete& compete, uint8_t* survives);
 
 // Removes the ranked keys that do not survive.
 template <class Input>
@@ -27,7 +28,7 @@ void sweep(const Input& input, const Rule& rule, std::vector<Key>& keys) {
     if (!is_finite(box)) continue;
     groups[rank] = input.group(tag(rank));
     survives[rank] = !is_solid(box);
-    if (is_solid(box)) candidates.push_back({box, 0, rank});
+    if (is_solid(box)) candidates.push_back({box, threshold_for(rule, tag(rank)), rank});
   }
   const Compete compete = [&](uint32_t a, uint32_t b) { return input.compete(tag(a), tag(b)); };
   mark_survivors(candidates, groups, input.groups, rule.iou_threshold, compete, survives.data());

@@ -10,9 +10,14 @@ namespace asap::cpu {
 
 constexpr int kTileSize = 128;
 
-// The caller fills in the boxes, `groups` and `valid`.
+// The caller fills in the boxes, `groups` and `valid`, and may raise `thresholds`.
 class Tile : public BoxColumns<kTileSize> {
  public:
+  explicit Tile(float threshold) : suppresses_(threshold < 1) {
+    std::fill_n(thresholds, kTileSize, threshold);
+  }
+
+  float thresholds[kTileSize];
   uint32_t groups[kTileSize];
   int32_t valid[kTileSize];
   int64_t reached = 0, tests = 0;  // over all tiles
@@ -20,11 +25,11 @@ class Tile : public BoxColumns<kTileSize> {
   // compete(i, id) says whether a kept box may suppress candidate i. keep(i) comes before `kept`
   // is raised, which is then the candidate's id.
   template <class Compete, class Keep>
-  ASAP_INLINE void settle(int size, float threshold, KeptSet& set, int32_t& kept, int32_t limit,
-                          Compete compete, Keep keep) {
-    const bool suppresses = threshold < 1;
+  ASAP_INLINE void settle(int size, KeptSet& set, int32_t& kept, int32_t limit, Compete compete,
+                          Keep keep) {
+    const bool suppresses = suppresses_;
     std::fill_n(hits_, size, 0);
-    if (suppresses) sieve(size, threshold, set);
+    if (suppresses) sieve(size, set);
     const int suspects = enqueue(size, [&](int i) { return hits_[i] != 0; });
     for (int j = 0; j < suspects; ++j) {
       const int i = queue_[j];
@@ -35,7 +40,7 @@ class Tile : public BoxColumns<kTileSize> {
     for (int j = 0; j < survivors; ++j) {
       const int i = queue_[j];
       if (suppresses && is_solid(box(i))) {
-        if (is_suppressed(i, threshold, set, compete)) continue;
+        if (is_suppressed(i, thresholds[i], set, compete)) continue;
         set.add(groups[i], box(i), kept);
       }
       keep(i);
@@ -57,7 +62,7 @@ class Tile : public BoxColumns<kTileSize> {
   }
 
   // Leaves each candidate at the first chunk of its list that overlaps it, or else at the last.
-  void sieve(int size, float threshold, const KeptSet& set) {
+  void sieve(int size, const KeptSet& set) {
     const Grid grid = set.grid;
     for (int i = 0; i < size; ++i) lists_[i] = grid.centre(box(i));
     for (int i = 0; i < size; ++i) lists_[i] = set.list_of(groups[i], lists_[i]);
@@ -68,7 +73,7 @@ class Tile : public BoxColumns<kTileSize> {
       for (int j = 0; j < count; ++j) {
         const int i = queue_[j];
         const Chunk& chunk = set.chunk(at_[i] = next_[i]);
-        hits_[i] = overlaps(chunk, *this, i, threshold);
+        hits_[i] = overlaps(chunk, *this, i, thresholds[i]);
         next_[i] = chunk.next;
         made += chunk.size;
       }
@@ -100,6 +105,7 @@ class Tile : public BoxColumns<kTileSize> {
            set.any_other_list(groups[i], box(i), [&](auto list) { return from(list.first); });
   }
 
+  const bool suppresses_;
   uint32_t lists_[kTileSize], hits_[kTileSize];
   int32_t at_[kTileSize], next_[kTileSize], queue_[kTileSize];
 };

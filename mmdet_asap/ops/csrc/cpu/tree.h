@@ -76,8 +76,9 @@ struct Node : BoxColumns<kFanOut> {
     children[size++] = child;
   }
 
-  // The children where an IoU with a box within `other` may be positive and at least `t`.
-  ASAP_INLINE uint32_t near(const Bounds& other, float t) const {
+  // The children where an IoU with a box within `other` may be positive and at least `t`. Or the
+  // same of the intersection over the smaller box.
+  ASAP_INLINE uint32_t near(const Bounds& other, float t, bool over_smaller = false) const {
     const auto overlap = [](Floats low, Floats high, Floats side, float from, float to, float own) {
       const Floats common = least(splat(to), high) - most(splat(from), low);
       return least(common, least(side, splat(own)));
@@ -93,7 +94,9 @@ struct Node : BoxColumns<kFanOut> {
       // A bound on what the two do not share. Each area is at least what they share.
       const Floats apart =
           most(load(areas + at) - shared, Floats{}) + most(other.least_area - shared, Floats{});
-      lanes |= bits((shared >= FLT_MIN) & ~(shared < t * (shared + apart))) << at;
+      const Floats whole =
+          over_smaller ? least(load(areas + at), splat(other.least_area)) : shared + apart;
+      lanes |= bits((shared >= FLT_MIN) & ~(shared < t * whole)) << at;
     }
     return lanes;
   }

@@ -4,38 +4,10 @@
 
 #include "cuda/hard.cuh"
 #include "cuda/soft.cuh"
+#include "cuda/upload.cuh"
 
 namespace asap::cuda {
 namespace {
-
-// Host memory travels as kernel parameters: a copy from it could not be captured in a graph.
-struct Parcel {
-  static constexpr int kWords = 1000;
-
-  uint32_t* to;
-  uint32_t size;
-  uint32_t words[kWords];
-};
-
-__global__ void __launch_bounds__(kPlainBlock) unpack(ASAP_PLAN Parcel parcel) {
-  for (uint32_t i = grid_thread(); i < parcel.size; i += grid_threads()) {
-    parcel.to[i] = parcel.words[i];
-  }
-}
-
-template <class T>
-const T* upload(const T* items, int64_t count, Queue& queue) {
-  if (count == 0) return nullptr;
-  T* copy = queue.scratch<T>(count);
-  const int64_t words = count * int64_t(sizeof(T) / 4);
-  for (int64_t start = 0; start < words; start += Parcel::kWords) {
-    const uint32_t size = uint32_t(lesser<int64_t>(words - start, Parcel::kWords));
-    Parcel parcel{reinterpret_cast<uint32_t*>(copy) + start, size, {}};
-    memcpy(parcel.words, reinterpret_cast<const char*>(items) + 4 * start, 4 * size);
-    launch(unpack, size, parcel, queue);
-  }
-  return copy;
-}
 
 struct ActivatePlan {
   HeadProblem problem;
@@ -90,6 +62,7 @@ __global__ void __launch_bounds__(kPlainBlock) activate(ASAP_PLAN ActivatePlan p
 // `given` has its levels in host memory, and `problem` on the device.
 Scores raw_scores(const HeadProblem& given, const HeadProblem& problem, Queue& queue) {
   Scores scores{{}, given.num_levels, given.batch, given.floor, nullptr, 0};
+  scores.class_floors = problem.class_floors, scores.classes = given.classes;
   Shares priors{};
   for (int i = 0; i < given.num_levels; ++i) {
     const HeadLevel* level = given.levels + i;
@@ -214,7 +187,7 @@ void suppress(const HeadProblem& problem, const Taken& taken, Queue& queue) {
   const Ranked ranked = rank(scores, queue);
   if (!soft) {
     return hard::suppress(taken, Candidates{ranked.keys, ranked.counts, problem.batch, taken.room},
-                          rule.iou_threshold, rule.offset, output_from(problem, 0), queue);
+                          rule, output_from(problem, 0), queue);
   }
   for (int64_t image = 0; image < problem.batch; ++image) {
     const int64_t first = image * taken.room;
@@ -233,6 +206,8 @@ void detect(const HeadProblem& given, Queue& queue) {
   problem.levels = upload(given.levels, given.has_rois ? batch : given.num_levels, queue);
   problem.templates = upload(given.templates, given.num_templates, queue);
   if (given.frames_on_host) problem.frames = upload(given.frames, batch, queue);
+  if (given.class_floors) problem.class_floors = upload(given.class_floors, given.classes, queue);
+  problem.rule = uploaded(given.rule, queue);
 
   const Scores scores = raw_scores(given, problem, queue);
   Shares quotas{};

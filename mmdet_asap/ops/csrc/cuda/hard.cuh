@@ -18,7 +18,7 @@ struct Plan {
   Input input;
   Candidates candidates;
   Output out;  // its counts are the boxes kept so far
-  float threshold, offset;
+  Rule rule;
   uint32_t words;    // in the largest window
   Item* kept;        // (batch, limit)
   uint32_t* masks;   // (batch, words, 32 * words): whom of a word a candidate loses to, if kept
@@ -61,19 +61,19 @@ ASAP_DEVICE uint32_t suppressors(const Plan<Input>& plan, const Item& own, const
                                  uint32_t wanted) {
   __shared__ Item staged[kWindow];
   Item* others = staged + warp() * kWarp;
-  others[lane()] = {with_offset(other.box, plan.offset), other.tag};
+  others[lane()] = {with_offset(other.box, plan.rule.offset), other.tag};
   __syncwarp();
-  const Box box = with_offset(own.box, plan.offset);
+  const Box box = with_offset(own.box, plan.rule.offset);
+  const float threshold = threshold_for(plan.rule, own.tag);
   uint32_t bits = 0;
 #pragma unroll 8
   for (uint32_t i = 0; i < kWarp; ++i) {
-    bits |= uint32_t(may_exceed(others[i].box, box, plan.threshold)) << i;
+    bits |= uint32_t(may_exceed(others[i].box, box, threshold)) << i;
   }
   bits &= wanted;
   for (uint32_t left = bits; left != 0; left &= left - 1) {
     const int i = __ffs(int(left)) - 1;
-    if (!plan.input.compete(own.tag, others[i].tag) ||
-        !(iou(others[i].box, box) > plan.threshold)) {
+    if (!plan.input.compete(own.tag, others[i].tag) || !(iou(others[i].box, box) > threshold)) {
       bits ^= 1u << i;
     }
   }
@@ -112,7 +112,7 @@ ASAP_DEVICE bool compare(const Plan<Input>& plan, uint32_t start) {
   for (int64_t image = 0; image < plan.candidates.batch; ++image) {
     const Window window = window_at(plan, image, start);
     unfinished |= window.size > 0;
-    if (window.size == 0 || plan.threshold >= 1) continue;
+    if (window.size == 0 || plan.rule.iou_threshold >= 1) continue;
     const uint32_t words = parts_of(window.size, kWarp);
     const uint32_t tasks = words * (words + parts_of(window.kept, kWarp));
     for (; task < tasks; task += gridDim.x * kWords) {
@@ -143,7 +143,7 @@ ASAP_DEVICE void settle(const Plan<Input>& plan, const Window& window) {
   uint32_t masks[kWords];
 #pragma unroll
   for (uint32_t word = 0; word < kWords; ++word) {
-    const bool compared = exists && word <= warp() && plan.threshold < 1;
+    const bool compared = exists && word <= warp() && plan.rule.iou_threshold < 1;
     masks[word] = compared ? plan.mask(window.image, word, own) : 0;
   }
   const auto entry = entry_of(plan, window, own);
@@ -194,17 +194,18 @@ __global__ void __launch_bounds__(kWindow) kernel(ASAP_PLAN Plan<Input> plan) {
   }
 }
 
-// One launch.
+inline Rule rule_of(float iou_threshold) { return {Method::kHard, iou_threshold, 0, 0, 0}; }
+
+// One launch. The rule's thresholds are on the device.
 template <class Input>
-void suppress(const Input& input, const Candidates& candidates, float threshold, float offset,
-              const Output& out, Queue& queue) {
+void suppress(const Input& input, const Candidates& candidates, const Rule& rule, const Output& out,
+              Queue& queue) {
   const int64_t batch = candidates.batch;
   const uint32_t words = parts_of(lesser(candidates.room, kWindow), kWarp);
   const Plan<Input> plan{input,
                          candidates,
                          out,
-                         threshold,
-                         offset,
+                         rule,
                          words,
                          queue.scratch<typename Plan<Input>::Item>(batch * out.limit),
                          queue.scratch<uint32_t>(batch * words * words * kWarp),

@@ -1,6 +1,7 @@
 // The ops in which boxes compete by label.
 #include "cuda/hard.cuh"
 #include "cuda/soft.cuh"
+#include "cuda/upload.cuh"
 
 namespace asap::cuda {
 namespace {
@@ -21,12 +22,13 @@ struct LabelledBoxes {
   ASAP_DEVICE bool compete(Tag a, Tag b) const { return a == b; }
 };
 
-void suppress(const LabelledBoxes& input, Scores scores, const Rule& rule, const Detections& out,
+void suppress(const LabelledBoxes& input, Scores scores, const Rule& given, const Detections& out,
               Queue& queue) {
+  const Rule rule = uploaded(given, queue);
   if (rule.method != Method::kHard) scores.floor = greater(scores.floor, rule.min_score);
   const Candidates candidates = candidates_of(rank(scores, queue));
   if (rule.method == Method::kHard) {
-    hard::suppress(input, candidates, rule.iou_threshold, rule.offset, output_of(out), queue);
+    hard::suppress(input, candidates, rule, output_of(out), queue);
   } else {
     soft::suppress(input, candidates, rule, output_of(out), queue);
   }

@@ -132,7 +132,7 @@ void rpn_proposals(const RpnProblem& problem, Queue& queue) {
                    problem.counts,
                    problem.limit,
                    true};
-  hard::suppress(input, merged, problem.iou_threshold, 0, out, queue);
+  hard::suppress(input, merged, hard::rule_of(problem.iou_threshold), out, queue);
 }
 
 void asap_nms(const AsapProblem& problem, Queue& queue) {
@@ -141,7 +141,7 @@ void asap_nms(const AsapProblem& problem, Queue& queue) {
   const Candidates candidates =
       candidates_of(rank(all_of(problem.scores, problem.size, -infinity()), queue));
   launch(locate_candidates, problem.size, LocatePlan{problem, candidates, input.entries}, queue);
-  hard::suppress(input, candidates, problem.iou_threshold, 0, output_of(problem.out), queue);
+  hard::suppress(input, candidates, hard::rule_of(problem.iou_threshold), output_of(problem.out), queue);
 }
 
 }  // namespace asap::cuda

@@ -20,6 +20,9 @@ struct Scores {
   // With factors, a score of at least factor_floor counts as score * factors[x], others as NaN.
   const float* factors;
   float factor_floor;
+  // A score below class_floors[index % classes] is no candidate.
+  const float* class_floors = nullptr;
+  uint32_t classes = 1;
 };
 
 // Shares out a range among the levels.

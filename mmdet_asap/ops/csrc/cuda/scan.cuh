@@ -66,6 +66,7 @@ ASAP_DEVICE Key key_within(const Scores& scores, const Source& source, float sco
   }
   const Key key = make_key(score, source.first_index + index);
   if (score != score || key < range.low || key > range.high) return kNoKey;
+  if (scores.class_floors && !(score >= scores.class_floors[index % scores.classes])) return kNoKey;
   const Lattice& lattice = source.lattice;
   const bool strided = lattice.packed && lattice.step(index % channels) > 1;
   return strided && !lattice.is_placed(site_of(index, channels, source.maps.width)) ? kNoKey : key;

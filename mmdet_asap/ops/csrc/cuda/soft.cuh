@@ -40,7 +40,8 @@ ASAP_DEVICE Key decayed(const Plan<Input>& plan, Key key, const Entry<Tag>& own,
                         const Kept<Tag>& kept) {
   if (key == kNoKey || key_index(key) == kept.index) return kNoKey;
   if (!plan.input.compete(own.tag, kept.entry.tag)) return key;
-  const Rule& rule = plan.rule;
+  Rule rule = plan.rule;
+  rule.iou_threshold = threshold_for(rule, own.tag);
   const Box box = with_offset(own.box, rule.offset);
   const bool touch = may_exceed(kept.entry.box, box, 0.f);
   if (!touch && !(rule.method == Method::kNaive && rule.iou_threshold <= 0)) return key;
@@ -129,7 +130,7 @@ __global__ void __launch_bounds__(kTile) kernel(ASAP_PLAN Plan<Input> plan) {
   for (uint32_t row = kept + grid_thread(); row < limit; row += grid_threads()) plan.out.pad(row);
 }
 
-// One launch.
+// One launch. The rule's thresholds are on the device.
 template <class Input>
 void suppress(const Input& input, const Candidates& candidates, const Rule& rule, const Output& out,
               Queue& queue) {

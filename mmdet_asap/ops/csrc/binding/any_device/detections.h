@@ -35,7 +35,28 @@ struct HeadOptions {
   Rule rule;
   double nms_threshold;
   int64_t max_num;
+  Floats class_ious, class_score_thrs;
 };
+
+// The least raw score that passes a threshold, or NaN if none does.
+float raw_floor(const HeadProblem& problem, double threshold) {
+  const float floor = floor_above(threshold);
+  if (problem.per_prior) return float(threshold);
+  if (!problem.ranks_logits()) return floor;
+  return floor > 1 ? NAN : least_logit(floor);
+}
+
+void set_floors(HeadProblem& problem, const HeadOptions& options, Arguments& arguments) {
+  const Floats each = options.class_score_thrs;
+  check_one_for_each("score_thr", each, problem.classes);
+  const auto floor_of = [&](double threshold) { return raw_floor(problem, threshold); };
+  if (!each.empty()) problem.class_floors = arguments.floats(each, floor_of);
+  problem.floor =
+      floor_of(each.empty() ? options.score_thr : *std::min_element(each.begin(), each.end()));
+  problem.nms_floor = floor_above(options.nms_threshold);
+  // No logit rules out infinite ones.
+  if (std::isnan(problem.floor)) problem.floor = problem.nms_floor = INFINITY;
+}
 
 // Completes a problem that has its levels, channels and coding, and runs it.
 Padded detect(HeadProblem& problem, const HeadOptions& options, int64_t candidates,
@@ -52,15 +73,11 @@ Padded detect(HeadProblem& problem, const HeadOptions& options, int64_t candidat
     for (int64_t i = 0; i < batch; ++i) frames.push_back(make_frame(options.frames.slice(5 * i, 5)));
     problem.frames = frames.data(), problem.frames_on_host = true;
   }
-  problem.floor = floor_above(options.score_thr);
-  if (problem.per_prior) problem.floor = float(options.score_thr);
-  problem.nms_floor = floor_above(options.nms_threshold);
-  if (problem.ranks_logits()) {
-    if (problem.floor > 1) problem.nms_floor = INFINITY;  // no logit rules out infinite ones
-    problem.floor = least_logit(problem.floor);
-  }
+  set_floors(problem, options, arguments);
   problem.coder = make_coder(options.coder), problem.min_size = least_size(options.min_size);
-  problem.rule = options.rule, problem.class_agnostic = options.class_agnostic;
+  check_one_for_each("iou_threshold", options.class_ious, problem.classes);
+  problem.rule = by_class(options.rule, options.class_ious, options.class_agnostic, arguments);
+  problem.class_agnostic = options.class_agnostic;
 
   const int64_t limit = problem.limit = limited(candidates, options.max_num);
   const Tensor boxes = arguments.empty({batch, limit, 4}, at::kFloat);
@@ -207,10 +224,12 @@ struct WithOptions {
   static Padded op(Own... own, Floats frames, const OptionalTensor& frame_rows, int64_t activation,
                    bool background_first, Floats coder, double score_thr, double min_size,
                    bool class_agnostic, int64_t method, double iou_threshold, double sigma,
-                   double min_score, int64_t offset, double nms_threshold, int64_t max_num) {
+                   double min_score, int64_t offset, double nms_threshold, int64_t max_num,
+                   Floats class_ious, Floats class_score_thrs) {
     const Rule rule = make_rule(method, iou_threshold, sigma, min_score, offset);
     return kOp(own..., {frames, frame_rows, activation, background_first, coder, score_thr,
-                        min_size, class_agnostic, rule, nms_threshold, max_num});
+                        min_size, class_agnostic, rule, nms_threshold, max_num, class_ious,
+                        class_score_thrs});
   }
 };
 
@@ -222,8 +241,8 @@ constexpr auto box_op = WithOptions<TensorList, TensorList, TensorList>::op<box_
 #define ASAP_HEAD_SCHEMA                                                                          \
   "float[] frames, Tensor? frame_rows, int activation, bool background_first, float[] coder, "    \
   "float score_thr, float min_size, bool class_agnostic, int method, float iou_threshold, "       \
-  "float sigma, float min_score, int offset, float score_threshold, int max_num) -> (Tensor, "    \
-  "Tensor, Tensor, Tensor)"
+  "float sigma, float min_score, int offset, float score_threshold, int max_num, "                \
+  "float[] class_ious=[], float[] class_score_thrs=[]) -> (Tensor, Tensor, Tensor, Tensor)"
 
 ASAP_OP(dense_detections, dense_op,
         "(Tensor[] class_maps, Tensor[] box_maps, Tensor[] factor_maps, int[] per_cell, "

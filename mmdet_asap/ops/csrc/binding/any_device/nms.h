@@ -20,11 +20,27 @@ Rule make_rule(int64_t method, double iou_threshold, double sigma, double min_sc
   return {Method(method), float(iou_threshold), float(sigma), float(min_score), float(offset)};
 }
 
-Triple nms(const Tensor& boxes, const Tensor& scores, const OptionalTensor& labels, int64_t method,
-           double iou_threshold, double sigma, double min_score, int64_t offset,
-           double score_threshold, int64_t max_num) {
+void check_one_for_each(const char* name, Floats values, int64_t classes) {
+  TORCH_CHECK_VALUE(values.empty() || int64_t(values.size()) == classes, name, " has ", values.size(),
+                    " values for ", classes, " classes: give one for each class, or one for all.");
+}
+
+// Gives each class its own IoU threshold, if there are any.
+Rule by_class(Rule rule, Floats thresholds, bool all_compete, Arguments& arguments) {
+  if (thresholds.empty()) return rule;
+  TORCH_CHECK_VALUE(!all_compete, "iou_threshold has ", thresholds.size(),
+                    " values, but boxes of all classes compete here: give one value.");
+  for (const double threshold : thresholds) check_fraction("iou_threshold", threshold);
+  rule.iou_threshold = float(*std::min_element(thresholds.begin(), thresholds.end()));
+  rule.classes = checked_size(thresholds.size());
+  rule.class_thresholds = arguments.floats(thresholds, [](double value) { return float(value); });
+  return rule;
+}
+
+// But for its rule and its output.
+NmsProblem listed_boxes(const Tensor& boxes, const Tensor& scores, const OptionalTensor& labels,
+                        double score_threshold, Arguments& arguments) {
   NmsProblem problem;
-  Arguments arguments(boxes);
   checked_size(boxes.numel() / 4);
   problem.boxes = arguments.boxes(boxes);
   const int64_t size = problem.size = int32_t(boxes.size(0));
@@ -32,8 +48,17 @@ Triple nms(const Tensor& boxes, const Tensor& scores, const OptionalTensor& labe
   problem.labels =
       labels ? arguments.one_per_box<int64_t>("idxs", *labels, size, at::kLong) : nullptr;
   problem.floor = floor_above(score_threshold);
-  problem.rule = make_rule(method, iou_threshold, sigma, min_score, offset);
-  Triple result = arguments.detections(limited(size, max_num), problem.out);
+  return problem;
+}
+
+Triple nms(const Tensor& boxes, const Tensor& scores, const OptionalTensor& labels, int64_t method,
+           double iou_threshold, double sigma, double min_score, int64_t offset,
+           double score_threshold, int64_t max_num, Floats class_ious) {
+  Arguments arguments(boxes);
+  NmsProblem problem = listed_boxes(boxes, scores, labels, score_threshold, arguments);
+  const Rule rule = make_rule(method, iou_threshold, sigma, min_score, offset);
+  problem.rule = by_class(rule, class_ious, !labels, arguments);
+  Triple result = arguments.detections(limited(problem.size, max_num), problem.out);
   run_nms(boxes, problem);
   return result;
 }
@@ -41,7 +66,7 @@ Triple nms(const Tensor& boxes, const Tensor& scores, const OptionalTensor& labe
 Triple multiclass_nms(const Tensor& boxes, const Tensor& scores, const OptionalTensor& factors,
                       double score_thr, bool class_agnostic, int64_t method, double iou_threshold,
                       double sigma, double min_score, int64_t offset, double score_threshold,
-                      int64_t max_num) {
+                      int64_t max_num, Floats class_ious) {
   TORCH_CHECK_VALUE(scores.dim() == 2 && scores.size(1) >= 1, "multi_scores has shape ",
                     scores.sizes(), ": pass (N, classes + 1), with the background last.");
   const int64_t rows = scores.size(0), classes = scores.size(1) - 1;
@@ -61,7 +86,9 @@ Triple multiclass_nms(const Tensor& boxes, const Tensor& scores, const OptionalT
   problem.class_agnostic = class_agnostic;
   problem.floor = floor_above(score_thr);
   problem.factored_floor = floor_above(score_threshold);
-  problem.rule = make_rule(method, iou_threshold, sigma, min_score, offset);
+  check_one_for_each("iou_threshold", class_ious, classes);
+  const Rule rule = make_rule(method, iou_threshold, sigma, min_score, offset);
+  problem.rule = by_class(rule, class_ious, class_agnostic, arguments);
   Triple result = arguments.detections(limited(size, max_num), problem.out);
   run_multiclass_nms(boxes, problem);
   return result;
@@ -69,7 +96,7 @@ Triple multiclass_nms(const Tensor& boxes, const Tensor& scores, const OptionalT
 
 #define ASAP_RULE_SCHEMA                                                        \
   "int method, float iou_threshold, float sigma, float min_score, int offset, " \
-  "float score_threshold, int max_num) -> (Tensor, Tensor, Tensor)"
+  "float score_threshold, int max_num, float[] class_ious=[]) -> (Tensor, Tensor, Tensor)"
 
 ASAP_OP(nms, nms, "(Tensor boxes, Tensor scores, Tensor? labels, " ASAP_RULE_SCHEMA)
 ASAP_OP(multiclass_nms, multiclass_nms,
