@@ -1,8 +1,6 @@
 """`accelerate`: finds a model's host, has it replace what it can, and logs the outcome."""
 
 import importlib
-import logging
-import sys
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -11,6 +9,7 @@ from torch import nn
 from .errors import InputError
 from .hosts.network import check_network
 from .lineage import lineage, unwrapped
+from .log import log
 from .ops.arguments import check_fraction
 
 Model = TypeVar('Model')
@@ -48,7 +47,8 @@ def accelerate(model: Model, gamma: float | None = None, network: str | None = N
             root, gamma, network
         )
     ]
-    _log(lines or _of_no_host(root, gamma, network))
+    for text, warns in lines or _of_no_host(root, gamma, network):
+        log(text, warns)
     return model
 
 
@@ -60,12 +60,3 @@ def _of_no_host(
         yield f'gamma={gamma} has no effect: no RPN head here can use ASAP-NMS', True
     if network is not None:
         yield f'network={network!r} has no effect: this is no detector that mmdet_asap knows', True
-
-
-def _log(lines: Iterable[tuple[str, bool]]) -> None:
-    for text, warns in lines:
-        message, level = f'mmdet_asap: {text}', logging.WARNING if warns else logging.INFO
-        if 'mmengine' in sys.modules:  # its users read its log
-            importlib.import_module('mmengine.logging').print_log(message, 'current', level)
-        else:
-            logging.getLogger(__package__).log(level, message)

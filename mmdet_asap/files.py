@@ -30,6 +30,13 @@ def refuse_to_overwrite(out: StrPath, inputs: Iterable[StrPath | None]) -> None:
         raise InputError(f'The output {out} is also an input. Choose another path.')
 
 
+def refuse_foreign(path: Path, mark: str, kind: str) -> None:
+    """For a common name in a folder that may be the user's own. Our files hold `mark`."""
+    path = path.expanduser()
+    if path.is_file() and os.access(path, os.R_OK) and mark.encode() not in path.read_bytes():
+        raise InputError(f'{path} is not {kind}. Give another --work-dir.')
+
+
 def _identities(path: StrPath) -> set[tuple[int, int]]:
     """What `path` may mean: libraries differ on `~`, and on `..` after a link."""
     found = set()

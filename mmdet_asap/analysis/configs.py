@@ -47,13 +47,13 @@ def hooks_of(cfg: Config) -> list[dict[str, Any]]:
 
 
 def _options(cfg: Config) -> list[dict[str, Any]]:
-    """The sections that take `gamma`, `network` or `rescorer`, in the order in which they act."""
+    """The sections that take options such as `gamma`, in the order in which they act."""
     wrappers = [p for p in sections(cfg.model) if kind_of(p) in ('accelerated', 'two_scale')]
     return wrappers + hooks_of(cfg)
 
 
 def option(cfg: Config, name: str) -> Any:
-    """The config's `network` or `rescorer`, wherever it is set."""
+    """One of those options, wherever it is set."""
     return next((part[name] for part in _options(cfg)[::-1] if part.get(name)), None)
 
 
@@ -68,7 +68,7 @@ def without(cfg: Config, *names: str) -> Config:
 
 def stock_config(cfg: Config) -> Config:
     """A copy with MMDetection's own heads and NMS: the baseline to compare with."""
-    cfg = without(with_exact_nms(cfg), 'network', 'rescorer')
+    cfg = without(with_exact_nms(cfg), 'network', 'rescorer', 'sort_rescored', 'final_score_thr')
     for key in HOOK_KEYS:
         cfg.pop(key, None)
     for part in list(sections(cfg.model)):

@@ -18,6 +18,7 @@ _COMMANDS = {
     'benchmark': 'measure speed and accuracy against stock',
     'kernels': 'check and time the CUDA kernels, and write a report',
     'rescore': 'train or apply a contextual rescorer',
+    'thresholds': 'choose a score threshold for each class',
 }
 
 
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog='mmdet-asap',
         usage='%(prog)s [--version] COMMAND ...',
-        description='commands:\n' + '\n'.join(f'  {k:<11}{v}' for k, v in _COMMANDS.items()),
+        description='commands:\n' + '\n'.join(f'  {k:<12}{v}' for k, v in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument('--version', action='version', version=f'%(prog)s {__version__}')

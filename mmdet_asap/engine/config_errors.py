@@ -18,7 +18,7 @@ _LIBRARIES = ('mmengine', 'mmcv', 'mmdet', 'mmdet_asap', 'torch')
 _REGISTRY = 'mmengine.registry.build_functions'
 _RUNNER_STEPS = re.compile(r'__init__|from_cfg|build_\w+')
 _BAD_CALL = re.compile(r"unexpected keyword argument '(\w+)'|missing \d+ required")
-_OUR_ARGUMENTS = ('rescorer', 'gamma', 'base_type')
+_OUR_ARGUMENTS = ('rescorer', 'sort_rescored', 'final_score_thr', 'gamma', 'network', 'base_type')
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from ..stages import DeltaCoder, Detections, dense_detections, final_boxes, propose
 from .coverage import check_detector, check_roi_head, stage_settings
-from .rescoring import PaddedRescorer
+from .rescoring import PaddedRescorer, PaddedRows
 
 Maps = Sequence[Tensor]
 
@@ -27,6 +27,7 @@ class Graph(nn.Module):
         self.model = model
         self.heads = (TwoStages if isinstance(model, TwoStageDetector) else OneStage)(model)
         self.rescorer = PaddedRescorer.of(model, self.heads.settings.limit)
+        self.rows = PaddedRows.of(model)
 
     def forward(self, images: Tensor, sizes: Tensor, scales: Tensor) -> tuple[Tensor, ...]:
         """
@@ -39,7 +40,7 @@ class Graph(nn.Module):
         found, *masks = self.heads.detect(maps, sizes, scales)
         if self.rescorer is not None:
             found = found._replace(scores=self.rescorer(found, (sizes.flip(1) / scales).round()))
-        return *found, *masks
+        return (*found, *masks) if self.rows is None else self.rows.pick(found, *masks)
 
 
 def _normalised(images: Tensor, sizes: Tensor, preprocessor: Any) -> Tensor:

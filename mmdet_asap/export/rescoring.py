@@ -1,4 +1,4 @@
-"""A detector's rescorer as a part of its graph."""
+"""A detector's rescorer and final thresholds as parts of its graph."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ class PaddedRescorer(nn.Module):
     def of(cls, model: Any, limit: int | None) -> 'PaddedRescorer | None':
         """None if the model keeps its own scores."""
         attached = vars(model).get('predict')
-        if not isinstance(attached, Attached) or attached.rescorer.keep_scores:
+        if not isinstance(attached, Attached) or not attached.rescores:
             return None
         network = attached.rescorer.network
         if 'padded_logits' not in vars(type(network)):
@@ -44,3 +44,39 @@ class PaddedRescorer(nn.Module):
         batch = Batch(boxes, found.scores.clamp(0, 1), labels, found.counts, sizes)
         scores = self.network.padded_logits(batch, real).sigmoid().mean(2)
         return torch.where(real, scores, 0)
+
+
+class PaddedRows:
+    """`Attached.rows` for a padded batch."""
+
+    def __init__(self, attached: Attached) -> None:
+        self.sort = attached.sort and attached.rescores  # a head's own scores are in order
+        self.score_thr = attached.score_thr
+
+    @classmethod
+    def of(cls, model: Any) -> 'PaddedRows | None':
+        attached = vars(model).get('predict')
+        return cls(attached) if isinstance(attached, Attached) and attached.picks_rows else None
+
+    def pick(self, found: Detections, *masks: Tensor) -> tuple[Tensor, ...]:
+        boxes, scores, labels, counts = found
+        rows = torch.arange(scores.shape[1])
+        kept = rows < counts[:, None]
+        if self.score_thr is not None:
+            floors = torch.tensor(self.score_thr, dtype=torch.float32)
+            kept = kept & (scores > (floors[labels.clamp(min=0)] if floors.ndim else floors))
+        # ONNX has no stable sort, so each row gets a key of its own.
+        places = rows.float()
+        if self.sort:
+            own, other = scores[:, :, None], scores[:, None]
+            places = ((other > own) | ((other == own) & (rows < rows[:, None]))).float().sum(2)
+        order = torch.where(kept, places, float(1 << 24)).argsort(1)
+        counts = kept.long().sum(1).to(counts.dtype)
+        real, images = rows < counts[:, None], torch.arange(scores.shape[0])[:, None]
+        return (
+            torch.where(real[:, :, None], boxes[images, order], 0),
+            torch.where(real, scores[images, order], 0),
+            torch.where(real, labels[images, order], -1),
+            counts,
+            *(own[images, order] for own in masks),
+        )

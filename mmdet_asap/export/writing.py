@@ -56,7 +56,9 @@ def trace(graph: Graph, rule: ResizeRule) -> Any:
     size = rule.sizes(300, 400)[-1]
     # Two images, as torch would take a batch of one for a constant.
     example = torch.zeros(2, *size, 3, dtype=torch.uint8), torch.ones(2, 2), torch.ones(2, 2)
-    batch, multiple = export.Dim('batch'), max(rule.multiple, rule.pad_multiple)
+    # The model pads last, which may undo the pipeline's multiple.
+    multiple = rule.multiple if rule.pad_multiple % rule.multiple else rule.pad_multiple
+    batch = export.Dim('batch')
     sides = [export.Dim(name, min=1) for name in ('rows', 'columns')]
     free = {} if rule.size else {i + 1: multiple * side for i, side in enumerate(sides)}
     shapes = {0: batch, **free}, {0: batch}, {0: batch}

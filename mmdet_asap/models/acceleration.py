@@ -1,6 +1,7 @@
 """`accelerate` as a model type for configs."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from mmdet.registry import MODELS
@@ -8,6 +9,7 @@ from torch import nn
 
 from ..acceleration import accelerate
 from ..errors import InputError
+from ..rescoring.options import ScoreOptions
 
 
 @MODELS.register_module()
@@ -16,6 +18,8 @@ def accelerated(
     gamma: float | None = None,
     rescorer: str | os.PathLike[str] | None = None,
     network: str | None = None,
+    sort_rescored: bool = False,
+    final_score_thr: float | Sequence[float] | None = None,
     **arguments: Any,
 ) -> nn.Module:
     """A model type for configs: builds `base_type` from the other keys, and accelerates it.
@@ -23,15 +27,15 @@ def accelerated(
     Args:
         gamma, network: as for `accelerate`.
         rescorer: a file from `mmdet-asap rescore train`, which then rescores the detections.
+        sort_rescored: puts the rescorer's best first.
+        final_score_thr: one value, or one for each class, that the final scores must exceed.
     """
     if base_type is None:
         raise InputError(
             "type='mmdet_asap.accelerated' needs the type that it replaces: add, for example, "
             "base_type='FasterRCNN'."
         )
+    scores = ScoreOptions(rescorer, sort_rescored, final_score_thr)
     model = accelerate(MODELS.build({**arguments, 'type': base_type}), gamma, network)
-    if rescorer is not None:
-        from ..rescoring import attach_rescorer
-
-        attach_rescorer(model, rescorer)
+    scores.apply(model)
     return model

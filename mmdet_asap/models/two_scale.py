@@ -17,6 +17,7 @@ from ..errors import InputError
 from ..ops import batched_nms
 from ..ops.arguments import check_positive
 from ..ops.rule import read_rule
+from ..rescoring.options import ScoreOptions
 
 _SOFT_NMS = dict(type='soft_nms', method='gaussian', sigma=0.55)
 _SIZE_DIVISOR = 32  # Necks that double a map's size need this, whatever the config pads to.
@@ -29,6 +30,8 @@ def two_scale(
     merge_nms: Mapping[str, Any] | None = None,
     max_per_img: int = 100,
     rescorer: str | os.PathLike[str] | None = None,
+    sort_rescored: bool = False,
+    final_score_thr: float | Sequence[float] | None = None,
     **detector: Any,
 ) -> torch.nn.Module:
     """Builds a detector whose `predict` runs at each zoom. Its weights and training are unchanged.
@@ -41,6 +44,7 @@ def two_scale(
         merge_nms: the NMS across the scales. The default is Gaussian Soft-NMS with sigma 0.55.
         max_per_img: detections after the merge.
         rescorer: a file from `mmdet-asap rescore train`, which rescores the merged detections.
+        sort_rescored, final_score_thr: as for `accelerated`, after the merge.
     """
     if not isinstance(zooms, list | tuple) or not zooms or len(zooms) != len(valid_ranges):
         raise InputError(f'zooms is {zooms!r}: give a list with a zoom for each of valid_ranges.')
@@ -50,13 +54,11 @@ def two_scale(
     ]
     nms_cfg = dict(_SOFT_NMS if merge_nms is None else merge_nms)
     read_rule(nms_cfg)
+    scores = ScoreOptions(rescorer, sort_rescored, final_score_thr)
     model = MODELS.build(dict(detector, type=detector_type))
     # A wrapping module would change the checkpoint's keys.
     model.predict = ScaledPredictor(model, scales, nms_cfg, max_per_img)
-    if rescorer is not None:
-        from ..rescoring import attach_rescorer
-
-        attach_rescorer(model, rescorer)
+    scores.apply(model)
     return model
 
 
@@ -123,6 +125,8 @@ class ScaledPredictor:
         dets, keep = batched_nms(*inputs, self.nms_cfg, max_num=self.max_per_img)
         merged = merged[keep]
         merged.scores = dets[:, 4]
+        if self.nms_cfg.get('merge'):
+            merged.bboxes = dets[:, :4]
         return merged
 
 

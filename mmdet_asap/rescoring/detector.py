@@ -1,11 +1,12 @@
-"""Runs a rescorer inside a detector.
+"""Runs a rescorer, and thresholds on the final scores, inside a detector.
 
 The rescorer is no submodule, so the detector's checkpoints, optimiser, dtype and device never
 reach it. Plain objects stand in for the two methods, since closures neither copy nor pickle.
 """
 
+import copy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ from mmdet_asap.errors import InputError
 from mmdet_asap.files import StrPath
 from mmdet_asap.lineage import unwrapped
 from mmdet_asap.rescoring.attached import Attached
-from mmdet_asap.rescoring.hooks import add_hook
+from mmdet_asap.rescoring.hooks import change_hook
 from mmdet_asap.rescoring.views import Readers, Results
 
 Model = TypeVar('Model')
@@ -25,24 +26,42 @@ Model = TypeVar('Model')
 _before_merge = ContextVar('before_merge', default=False)
 
 
-def attach_rescorer(detector: Model, path: StrPath) -> Model:
+def attach_rescorer(detector: Model, path: StrPath, sort: bool = False) -> Model:
     """Make `detector` predict the scores of the rescorer at `path`, in place of any earlier one.
 
+    With `sort`, the best new scores come first. Without it, detections keep their old order.
     A TTA model, given here or built around the detector later, rescores once, after its merge.
     """
+    _change(detector, 'the rescorer', lambda own, model: own.set_rescorer(model, path, sort))
+    return detector
+
+
+def attach_thresholds(detector: Model, score_thr: float | Sequence[float] | None) -> Model:
+    """Make `detector` drop the detections whose final scores do not exceed `score_thr`.
+
+    That is one value, one for each class, or None to drop nothing again. It acts after any
+    rescorer and any merge of views, whichever was attached first.
+    """
+    _change(detector, 'thresholds', lambda own, model: own.set_thresholds(model, score_thr))
+    return detector
+
+
+def _change(detector: Any, what: str, change: Callable[[Attached, Any], None]) -> None:
+    """`change` gets a copy, so that an error leaves the detector as it was."""
     model = unwrapped(detector)
-    if add_hook(model, path):
-        return detector
+    if change_hook(model, change):
+        return
     if _is_wrapper(model):
-        attach_rescorer(model.get_submodule('module'), path)
+        _change(model.get_submodule('module'), what, change)
         rescore_after_merge(model)
     elif hasattr(model, 'predict'):
-        vars(model)['predict'] = _RescoredPredict(model, path)
+        predict = copy.copy(_attached(model)) or _RescoredPredict(model)
+        change(predict, model)
+        vars(model)['predict'] = predict
     else:
         raise InputError(
-            f'{type(model).__name__} has no predict method. Attach the rescorer to a detector.'
+            f'{type(model).__name__} has no predict method. Attach {what} to a detector.'
         )
-    return detector
 
 
 def _is_wrapper(model: Any) -> bool:
@@ -63,14 +82,16 @@ def rescore_after_merge(model: nn.Module) -> None:
 
 
 class _RescoredPredict(Attached):
-    def __init__(self, detector: Any, path: StrPath) -> None:
-        super().__init__(path)
+    def __init__(self, detector: Any) -> None:
         self.detector = detector
-        # MMDetection numbers its classes in the annotation file's order, and may use only some.
-        self.labels = self.label_map(_num_classes(detector))
-        # A two-scale detector has a stand-in of its own.
-        earlier = vars(detector).get('predict')
-        self.inner: Any = earlier.inner if isinstance(earlier, _RescoredPredict) else earlier
+        self.inner: Any = vars(detector).get('predict')  # a two-scale detector's stand-in
+
+    def count_classes(self, detector: Any) -> int | None:
+        for head in ('bbox_head', 'mask_head', 'panoptic_head', 'rpn_head'):
+            for name, module in detector.named_modules():
+                if head in name.split('.') and hasattr(module, 'num_classes'):
+                    return getattr(module, 'num_things_classes', module.num_classes)
+        return None
 
     def __call__(
         self, batch_inputs: Any, batch_data_samples: Any, *args: Any, **kwargs: Any
@@ -79,11 +100,11 @@ class _RescoredPredict(Attached):
         samples = predict(batch_inputs, batch_data_samples, *args, **kwargs)
         if _before_merge.get():
             return samples
-        own_scores = [sample.pred_instances.scores for sample in samples]
+        own = [(sample.pred_instances, sample.pred_instances.scores) for sample in samples]
         self.rescore(samples, rescaled=args[0] if args else kwargs.get('rescale', True))
-        if self.rescorer.keep_scores:
+        if not (self.rescores or self.picks_rows):
             return samples
-        return Results.of(samples, own_scores, self.readers)
+        return Results.of(samples, own, self.readers)
 
     @cached_property
     def readers(self) -> Readers:
@@ -93,12 +114,15 @@ class _RescoredPredict(Attached):
         return {key: value for key, value in vars(self).items() if key != 'readers'}
 
     def rescore(self, samples: Sequence[Any], rescaled: bool) -> None:
-        self._check_names(getattr(self.detector, 'dataset_meta', None) or {})
-        if self.rescorer.keep_scores:
-            return
+        if hasattr(self, 'rescorer'):
+            self._check_names(getattr(self.detector, 'dataset_meta', None) or {})
         for sample in samples:
-            size = np.array(sample.ori_shape[1::-1])
-            self._rescore(sample.pred_instances, size, (1, 1) if rescaled else sample.scale_factor)
+            found = sample.pred_instances
+            if self.rescores:
+                size = np.array(sample.ori_shape[1::-1])
+                self._rescore(found, size, (1, 1) if rescaled else sample.scale_factor)
+            if self.picks_rows and len(found):
+                sample.pred_instances = found[self.rows(found.scores, found.labels)]
 
     def _rescore(self, instances: Any, size: np.ndarray, scale: Sequence[float]) -> None:
         boxes = instances.bboxes.detach().cpu().double().numpy() / np.tile(scale, 2)
@@ -139,11 +163,3 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 def _attached(model: nn.Module) -> _RescoredPredict | None:
     predict = vars(_unwrapped(model)).get('predict')
     return predict if isinstance(predict, _RescoredPredict) else None
-
-
-def _num_classes(detector: nn.Module) -> int | None:
-    for head in ('bbox_head', 'mask_head', 'panoptic_head', 'rpn_head'):
-        for name, module in detector.named_modules():
-            if head in name.split('.') and hasattr(module, 'num_classes'):
-                return getattr(module, 'num_things_classes', module.num_classes)
-    return None

@@ -2,14 +2,14 @@
 
 The result is pycocotools' (IoU 0.5 to 0.95, all areas, 100 detections an image and class).
 
-Shapes: T thresholds, D detections, C classes.
+Shapes: C classes.
 """
 
 import numpy as np
 
-from mmdet_asap.coco.overlaps import run_starts
 from mmdet_asap.rescoring.coco import Annotations, Detections, owners
-from mmdet_asap.rescoring.targets import IOU_THRESHOLDS, find_overlaps, groups
+from mmdet_asap.rescoring.matching import match, ranks_in_groups
+from mmdet_asap.rescoring.targets import IOU_THRESHOLDS
 
 _MAX_DETECTIONS = 100
 _RECALLS = np.linspace(0, 1, 101)
@@ -29,8 +29,8 @@ class BoxAP:
         """(C,) AP from 0 to 100, and NaN for a class without objects."""
         labels, boxes = self.detections.labels, self.detections.boxes
         order = np.lexsort((self.detections.entries, self.images, -scores, labels))
-        ranks = self._ranks(order)
-        right, excused = self._match(ranks)
+        ranks = ranks_in_groups(self.detections, self.truth, order)
+        right, excused = match(self.detections, self.truth, ranks, IOU_THRESHOLDS, _MAX_DETECTIONS)
         # pycocotools finds a negative area outside its range "all".
         wrong = ~(right | excused) & (boxes[:, 2] * boxes[:, 3] >= 0)
 
@@ -42,41 +42,6 @@ class BoxAP:
             curves = zip(right[:, rows], wrong[:, rows], strict=True)
             result[label] = 100 * np.mean([_area(*c, self.objects[label]) for c in curves])
         return result
-
-    def _ranks(self, order: np.ndarray) -> np.ndarray:
-        """Each detection's place among those of its image and class."""
-        keys = groups(self.detections, self.truth)
-        order = order[np.argsort(keys[order], kind='stable')]
-        ranks = np.empty_like(order)
-        ranks[order] = np.arange(len(order)) - np.searchsorted(keys[order], keys[order])
-        return ranks
-
-    def _match(self, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """(T, D) flags: matched to an object, and matched to a crowd."""
-        # With these alone, an object is in at most 100 pairs.
-        counted = np.flatnonzero(ranks < _MAX_DETECTIONS)
-        objects = np.arange(len(self.truth.labels))
-        parts = find_overlaps(self.detections, self.truth, counted).of(objects)
-        detection, truth, iou = map(np.concatenate, zip(*parts, strict=True))
-        detection, crowd = counted[detection], self.truth.crowd[truth]
-        # A detection prefers objects to crowds, then the higher IoU, then the later box.
-        pairs = np.lexsort((-truth, -iou, crowd, detection, ranks[detection]))
-        bounds = np.searchsorted(ranks[detection[pairs]], np.arange(_MAX_DETECTIONS + 1))
-        right, excused = np.zeros((2, len(IOU_THRESHOLDS), len(ranks)), dtype=bool)
-        taken = np.zeros((len(IOU_THRESHOLDS), len(objects)), dtype=bool)
-        # Detections of one rank never compete for a box, so they all choose at once.
-        for turn in np.split(pairs, bounds[1:])[:-1]:
-            if not len(turn):
-                continue
-            free = (iou[turn] >= IOU_THRESHOLDS[:, None]) & ~taken[:, truth[turn]]
-            places = np.where(free, np.arange(len(turn)), len(turn))
-            first = np.minimum.reduceat(places, run_starts(detection[turn]), axis=1)
-            matched = first < len(turn)
-            threshold, chosen = np.nonzero(matched)[0], turn[first[matched]]
-            taken[threshold, truth[chosen]] = ~crowd[chosen]
-            right[threshold, detection[chosen]] = ~crowd[chosen]
-            excused[threshold, detection[chosen]] = crowd[chosen]
-        return right, excused
 
 
 def _area(right: np.ndarray, wrong: np.ndarray, num_objects: int) -> float:

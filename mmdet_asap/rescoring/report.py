@@ -4,7 +4,6 @@ Shapes: I images, C classes.
 """
 
 import json
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,8 +12,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from mmdet_asap.errors import InputError
-from mmdet_asap.files import StrPath, replacing
+from mmdet_asap.files import StrPath, refuse_foreign, replacing
 from mmdet_asap.markdown import escape, printable
 from mmdet_asap.rescoring.coco import Annotations, owners
 from mmdet_asap.rescoring.figures import draw_changes, draw_cooccurrence
@@ -53,7 +51,8 @@ def write_report(
     results: RescoredResults, folder: StrPath, image_root: StrPath | None, top: int
 ) -> str:
     """Write `FILES`, but for figures with nothing to show, and return the text of the tables."""
-    _refuse_other_reports(folder)
+    for name, mark in ('report.md', _TITLE), ('report.json', '"most_changed_few"'):
+        refuse_foreign(Path(folder, name), mark, 'a rescoring report')
     truth, numbers, figures = results.truth, {}, {}
     lines = results.summary()
     if truth.has_labels:
@@ -93,14 +92,6 @@ def write_report(
         for name, figure in figures.items():
             figure.savefig(stack.enter_context(replacing(Path(folder, name))))
     return '\n'.join([*map(printable, lines), *_table(numbers.get('classes'), printable)])
-
-
-def _refuse_other_reports(folder: StrPath) -> None:
-    """These names are common, and the folder may be the user's own."""
-    for name, mark in ('report.md', _TITLE), ('report.json', '"most_changed_few"'):
-        path = Path(folder, name).expanduser()
-        if path.is_file() and os.access(path, os.R_OK) and mark.encode() not in path.read_bytes():
-            raise InputError(f'{path} is not a rescoring report. Give another --work-dir.')
 
 
 def _accuracy(results: RescoredResults) -> dict[str, Any]:

@@ -33,12 +33,10 @@ class Readers:
         augmented = all('flip' in sample for samples in lists for sample in samples)
         if zipped and augmented:
             for place in range(min(map(len, lists))):
-                if any(len(samples[place].pred_instances) for samples in lists):
+                if any(len(reader.results.own[place][1]) for reader in readers):
                     merge = _Merge(self.rescore)
                     for reader, samples in zip(readers, lists, strict=True):
-                        samples[place] = _view(
-                            samples[place], reader.results.own_scores[place], merge
-                        )
+                        samples[place] = _view(samples[place], *reader.results.own[place], merge)
         elif (zipped or augmented) and all(lists):
             message = f'Views of an image may have been rescored one by one. {_CURE}'
             warnings.warn(message, stacklevel=3)
@@ -49,13 +47,13 @@ class Readers:
 class Results(list):
     """A batch's rescored samples."""
 
-    own_scores: Sequence[Any]
+    own: Sequence[Any]  # for each, all its instances, and the detector's own scores
     readers: Readers | None = None  # None in a copy that mmengine makes by calling the type
 
     @classmethod
-    def of(cls, samples: Sequence[Any], own_scores: Sequence[Any], readers: Readers) -> 'Results':
+    def of(cls, samples: Sequence[Any], own: Sequence[Any], readers: Readers) -> 'Results':
         results = cls(samples)
-        results.own_scores, results.readers = own_scores, readers
+        results.own, results.readers = own, readers
         return results
 
     def __iter__(self) -> Iterator[Any]:
@@ -103,9 +101,9 @@ def _view_class(kind: type) -> type:
     return type(kind.__name__, (_View, kind), {})
 
 
-def _view(sample: Any, own_scores: Any, merge: _Merge) -> Any:
+def _view(sample: Any, instances: Any, own_scores: Any, merge: _Merge) -> Any:
     view = sample.new()
-    view.pred_instances = sample.pred_instances.new()
+    view.pred_instances = instances.new()
     view.pred_instances.scores = own_scores
     vars(view)['_merge'] = merge
     object.__setattr__(view, '__class__', _view_class(view.__class__))

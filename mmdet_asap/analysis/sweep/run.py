@@ -233,7 +233,8 @@ def run(inputs: Inputs, report: Report, grid: Grid, bounds: Bounds, log_interval
         nms = dict(_delete_=True, **best.nms(sweep.stage.iou_threshold))
         test_cfg = dict(rpn=dict(max_per_img=best.kept, nms=nms))
         lines = config_lines(choice.cfg, dict(gamma=None), test_cfg=test_cfg)
-        notes = [_LEGEND, *configs.unmeasured(choice.cfg, 'fp16', 'network', 'rescorer')]
+        left_out = 'fp16', 'network', 'rescorer', 'final_score_thr'
+        notes = [_LEGEND, *configs.unmeasured(choice.cfg, *left_out)]
         if find_heads(stock.model).roi is not None:
             found = [image[first].detections for image in sweep.images]
             notes.append(sweep.truth.note(found))

@@ -1,0 +1,1 @@
+"""Chooses a score threshold for each class from results and their annotations."""
