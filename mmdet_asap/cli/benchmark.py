@@ -18,7 +18,7 @@ _COMMANDS = {
     'nms': 'each op and stage against stock, and against other libraries',
 }
 _NMS_PARTS = ('proposals', 'detections', 'boxes', 'kept', 'classes', 'ops', 'threads', 'scattered')
-_PARTS = (*_NMS_PARTS, 'heads', 'pooling', 'masks', 'growth')
+_PARTS = (*_NMS_PARTS, 'heads', 'pooling', 'masks', 'growth', 'tiles')
 
 
 def main(argv: Sequence[str]) -> None:

@@ -32,11 +32,13 @@ RUNTIMES = [('.pt2', 'torch'), ('.onnx', 'onnxruntime'), ('.onnx', 'openvino')]
 
 @pytest.fixture(scope='module')
 def cascade(tmp_path_factory):
-    """With gamma, Soft-NMS, masks and a rescorer: its config, its model, and its files' folder."""
+    """With gamma, Soft-NMS, masks, a rescorer and thresholds: its config, model and folder."""
     folder = tmp_path_factory.mktemp('export')
     cfg = models.add_rescorer(models.with_masks('asap_cascade_rcnn'), 'pairwise', folder / 'r.pth')
     cfg.model.test_cfg.rpn.nms.gamma = 0.6
-    cfg.model.test_cfg.rcnn.update(score_thr=0.3, nms=dict(type='soft_nms', min_score=0.3))
+    nms = dict(type='soft_nms', min_score=0.3, iou_threshold=[0.3, 0.5, 0.3, 0.2, 0.4])
+    cfg.model.test_cfg.rcnn.update(score_thr=[0.3, 0.4, 0.3, 0.5, 0.3], nms=nms)
+    cfg.model.update(sort_rescored=True, final_score_thr=[0, 0, 1, 0, 0])
     model = models.graph_of(cfg).model
     torch.save(dict(state_dict=model.state_dict()), folder / 'w.pth')
     (folder / 'cascade.py').write_text('\n'.join(f'{k} = {v!r}' for k, v in cfg.to_dict().items()))
@@ -59,6 +61,7 @@ def test_a_file_gives_the_models_results_at_any_size_and_batch(cascade, suffix, 
     cfg, model, folder = cascade
     detector = mmdet_asap.export.load(folder / f'model{suffix}', runtime)
     assert detector.classes == list(cfg.metainfo.classes)
+    assert (np.diff(detector(models.scenes()[0]).scores) <= 0).all()
     scenes, blank = models.scenes(), np.full((192, 256, 3), 128, np.uint8)
     models.assert_same(detector, cfg, model, [*scenes, blank])  # three of them are one batch
     shapes = [part.shape for part in detector(blank)]

@@ -50,6 +50,13 @@ def test_a_rescorer(kind, tmp_path):
     check(models.add_rescorer(cfg, kind, tmp_path / 'rescorer.pth'))
 
 
+@pytest.mark.parametrize('floors', [0.5, [0.3, 0.9, 0.5, 1, 0.1]], ids=str)
+def test_final_thresholds_with_no_rescorer(floors):
+    cfg = models.with_masks('asap_faster_rcnn')
+    cfg.default_hooks.asap = dict(type='mmdet_asap.ASAPHook', final_score_thr=floors)
+    check(cfg)
+
+
 def test_proposals_alone_or_from_a_dense_head_are_refused():
     cfg = copy.deepcopy(config('greedy_faster_rcnn'))
     rpn, cfg.model.rpn_head = cfg.model.rpn_head, dict(type='RetinaHead', in_channels=32)
@@ -77,6 +84,7 @@ def test_a_rescorer_needs_a_limit(tmp_path):
         ({'roi_head.bbox_head.bbox_coder.add_ctr_clamp': True}, 'no op decodes its Delta'),
         ({'neck.conv_cfg': dict(type='DCN')}, "uses mmcv's ops"),
         ({'type': 'mmdet_asap.two_scale', 'detector_type': 'FasterRCNN'}, 'two_scale'),
+        ({'test_cfg.rcnn.nms.merge': True}, 'overlap or merge'),
         ({'rpn_head': None}, 'has no RPN'),
     ],
 )

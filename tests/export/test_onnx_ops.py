@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mmdet_asap import stages
-from tests.ops.head_cases import SIZES, TEMPLATES, Draws, box_case, dense_case
+from tests.ops.head_cases import SIZES, TEMPLATES, Draws, box_case, by_class, dense_case
 
 onnxruntime = pytest.importorskip('onnxruntime')
 onnx_ops = pytest.importorskip('mmdet_asap.export.onnx_ops')
@@ -16,9 +16,11 @@ GAUSSIAN = stages.read_rule(dict(type='soft_nms', method='gaussian', min_score=0
 NAIVE = stages.read_rule(dict(type='soft_nms', method='naive', iou_threshold=0.4))
 
 
-def dense(seed, **changes):
+def dense(seed, each_class=False, **changes):
     logits, codes, sizes, settings, scales, factors = dense_case(seed)
     settings = replace(settings, **changes)
+    if each_class:
+        settings = by_class(settings, settings.channels - (settings.activation == 'softmax'))
 
     def call(logits, codes, sizes, scales, factors):
         return stages.dense_detections(logits, codes, sizes, settings, scales, factors)
@@ -26,8 +28,9 @@ def dense(seed, **changes):
     return call, (logits, codes, torch.tensor(sizes), scales and torch.tensor(scales), factors)
 
 
-def boxes(width, **changes):
+def boxes(width, each_class=False, **changes):
     draws, settings = Draws(width or 1, 'cpu'), replace(box_case(0)[4], **changes)
+    settings = by_class(settings, 4) if each_class else settings
     rois = (draws.normal(3, 40, 2, 2).abs() * 20).cumsum(2).flatten(2)
 
     def call(rois, logits, deltas, sizes, counts):
@@ -89,6 +92,9 @@ CASES = {
     'gaussian': dense(7, nms=GAUSSIAN, limit=None, candidates=20),
     'a box a class': boxes(16, nms=stages.read_rule(dict(iou_threshold=0.3)), limit=200),
     'shared boxes': boxes(4, nms=NAIVE, limit=20, class_agnostic=True),
+    'by class, by level': dense(0, True, nms=stages.read_rule(dict(iou_threshold=0.3))),
+    'by class, by prior': dense(1, True),
+    'by class, soft': boxes(16, True, nms=NAIVE, limit=50),
     'no deltas': boxes(None, limit=20),
     'a pyramid': pooling(3, finest_scale=8),
     'one level': pooling(1, aligned=False, sampling_ratio=2),

@@ -72,8 +72,11 @@ float threshold() { return pick({0.f, 0.1f, 0.4f, 0.5f, 0.7f, 0.7f, 0.95f, 1.f})
 int limit_for(int size) { return lesser(size, pick({1, 16, 300, size, size})); }
 
 Rule rule() {
-  return {Method(pick({0, 0, 1, 2, 3})), threshold(), 0.5f, pick({-1.f, 1e-3f, 0.3f}),
-          float(below(2))};
+  static const vector<float> by_class{0.9f, 0.2f, 0.5f};  // fewer than some cases have labels
+  Rule rule{Method(pick({0, 0, 1, 2, 3})), threshold(), 0.5f, pick({-1.f, 1e-3f, 0.3f}),
+            float(below(2))};
+  if (!below(3)) rule.iou_threshold = 0.2f, rule.classes = 3, rule.class_thresholds = by_class.data();
+  return rule;
 }
 
 // Owns what Maps and Lattice point to.
@@ -133,6 +136,23 @@ void fuzz_nms() {
   const NmsProblem problem{corners.data(), scores.data(), classes ? labels.data() : nullptr,
                            size, pick({-infinity(), 0.2f}), rule(), {}};
   detect(cpu::nms, problem, size);
+}
+
+void fuzz_match_boxes() {
+  const int size = below(4) ? edge_size() : 1500;
+  const vector<Box> corners = boxes(size);
+  const vector<float> scores = numbers(size);
+  vector<int64_t> labels(below(2) ? size : 0), rows(size);
+  for (int64_t& label : labels) label = below(5) - 1;
+  const NmsProblem input{corners.data(), scores.data(), labels.empty() ? nullptr : labels.data(),
+                         size, pick({-infinity(), 0.2f}), rule(), {}};
+  MatchProblem problem{input, bool(below(2)), bool(below(2)), rows.data()};
+  const int limit = limit_for(size);
+  vector<float> dets(5 * limit);
+  vector<int64_t> indices(limit), count(1);
+  problem.nms.out = {limit, dets.data(), indices.data(), count.data()};
+  cpu::match_boxes(problem);
+  absorb(dets), absorb(indices), absorb(count), absorb(rows);
 }
 
 void fuzz_multiclass_nms() {
@@ -377,6 +397,9 @@ void fuzz_detect() {
   problem.levels = levels.data(), problem.templates = templates.data();
   problem.frames = &frame, problem.steps = steps.data();
   problem.floor = pick({-infinity(), 0.05f, 0.6f}), problem.class_quota = pick({5, INT32_MAX});
+  vector<float> floors(problem.classes);
+  for (float& floor : floors) floor = greater(problem.floor, fraction());
+  problem.class_floors = below(3) ? nullptr : floors.data();
   problem.coder = {{0, 0, 0, 0}, {1, 1, 1, 1}, 4.135f, -4.135f};
   problem.min_size = pick({-infinity(), 0.f, 9.f}), problem.rule = rule();
   problem.nms_floor = pick({-infinity(), 0.2f}), problem.class_agnostic = !below(3);
@@ -404,7 +427,7 @@ int main() {
       {"nms", fuzz_nms},           {"multiclass_nms", fuzz_multiclass_nms},
       {"asap_nms", fuzz_asap_nms}, {"rpn_proposals", fuzz_rpn_proposals},
       {"select", fuzz_select},     {"maxpool", fuzz_maxpool},
-      {"detect", fuzz_detect}};
+      {"detect", fuzz_detect},     {"match_boxes", fuzz_match_boxes}};
   for (const auto& [name, fuzz] : kernels) {
     digest = 0;
     for (uint32_t seed = 0; seed < 300; ++seed) engine.seed(seed), fuzz();

@@ -13,7 +13,7 @@ _POOLING = [path for path in KERNELS if path.stem.startswith('roi_')]
 _MASKS = [path for path in KERNELS if path.stem == 'paste_masks']
 # For each fuzzer, the kernels that it links with, and the number of digests that it prints.
 FUZZERS = {
-    'fuzz': ([path for path in KERNELS if path not in _POOLING + _MASKS], 8),
+    'fuzz': ([path for path in KERNELS if path not in _POOLING + _MASKS], 9),
     'fuzz_roi_align': (_POOLING, 1),
     'fuzz_paste_masks': (_MASKS, 2),
 }

@@ -1,5 +1,7 @@
 """Seeded calls of the dense and the box stage, which cover the settings that their ops take."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -96,3 +98,12 @@ def box_case(seed, device='cpu'):
     )
     scales = draws.one_of(None, SCALES[: len(counts)])
     return corners, logits, deltas, SIZES[: len(counts)], settings, scales
+
+
+def by_class(settings, classes):
+    """The settings with three pairs of thresholds, which the classes take in turn."""
+    floors, ious = (
+        tuple((three * classes)[:classes]) for three in ([0.3, 0.02, 0.6], [0.6, 0.1, 0.3])
+    )
+    rule = settings.nms._replace(iou_threshold=min(ious), class_ious=ious)
+    return replace(settings, score_threshold=floors, nms=rule, class_agnostic=False)

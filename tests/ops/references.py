@@ -57,6 +57,33 @@ def soft(boxes, scores, threshold, method, sigma, min_score, rivals=lambda i: Tr
     return kept, scores[kept]
 
 
+@np.errstate(all='ignore')
+def matched(boxes, scores, labels, thresholds, overlap, merge):
+    """SAHI's greedy merge: the kept indices, and their boxes."""
+
+    def matches(box, others, threshold):
+        sides = np.minimum(box[2:], others[..., 2:]) - np.maximum(box[:2], others[..., :2])
+        shared = sides.clip(min=0).prod(-1)
+        first, second = ((own[..., 2:] - own[..., :2]).prod(-1) for own in (box, others))
+        whole = np.minimum(first, second) if overlap == 'smaller' else second + first - shared
+        sane = np.isfinite(2 * first) & np.isfinite(2 * second)
+        return sane & (shared >= np.finfo(F32).tiny) & (shared / whole >= F32(threshold))
+
+    order = np.lexsort((*boxes.T[::-1], -scores))
+    order = order[np.isfinite(boxes[order]).all(1) & ~np.isnan(scores[order])]
+    kept, grown = [], []
+    while len(order):
+        best, order = order[0], order[1:]
+        box, threshold = boxes[best], thresholds[labels[best]]
+        claimed = (labels[order] == labels[best]) & matches(box, boxes[order], threshold)
+        for other in boxes[order[claimed]] if merge else ():
+            if matches(box, other, threshold):
+                box = np.append(np.minimum(box, other)[:2], np.maximum(box, other)[2:])
+        kept.append(int(best)), grown.append(box.tolist())
+        order = order[~claimed]
+    return kept, grown
+
+
 def flat(maps, columns=None):
     """One image's (channels, H, W) maps in mmdet's order of anchors."""
     values = array(maps).transpose(1, 2, 0).reshape(-1)

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from mmdet_asap import stages
 from mmdet_asap.errors import InputError
 from mmdet_asap.ops import detections
-from tests.ops.head_cases import SCALES, SIZES, Draws, box_case, dense_case
+from tests.ops.head_cases import SCALES, SIZES, Draws, box_case, by_class, dense_case
 
 RULE = stages.read_rule(dict(iou_threshold=0.5))
 POINTS = stages.DenseSettings((stages.point_level(8),), 3, RULE, stages.DistanceCoder())
@@ -55,6 +55,13 @@ def assert_identical(found, expected):
 @pytest.mark.parametrize('seed', range(105))
 def test_dense_settings(device, seed, check):
     assert check(stages.dense_detections, *dense_case(seed, device)).counts.any()
+
+
+@pytest.mark.parametrize('seed', range(30))
+def test_thresholds_by_class_act_before_the_quotas(device, seed, check):
+    *maps, settings, scales, factors = dense_case(seed, device)
+    settings = by_class(settings, settings.channels - (settings.activation == 'softmax'))
+    assert check(stages.dense_detections, *maps, settings, scales, factors).counts.any()
 
 
 @pytest.mark.parametrize('seed', range(36))

@@ -190,3 +190,21 @@ def test_soft_masks_are_torchvisions_to_the_bit():
     masks = torch.rand(40, 28, 28, generator=generator)
     expected = paste_masks_in_image(masks[:, None], boxes, (70, 90))[:, 0]
     assert torch.equal(soft_masks(masks, boxes, (70, 90), SoftMaskSettings()), expected)
+
+
+@pytest.mark.parametrize(
+    ('name', 'path', 'first_label'),
+    [
+        ('d2_faster_fpn', 'roi_heads.box_predictor.test_score_thresh', 0),
+        ('tv_faster', 'roi_heads.score_thresh', 1),
+    ],
+)
+def test_a_score_threshold_for_each_class(name, path, first_label):
+    model, expected = accelerate(stock(name)), stock_results(name)[0]
+    label = int(expected['labels'][0])
+    floors = [1.0] * 5
+    floors[label - first_label] = operator.attrgetter(path)(model)
+    change(model, path, floors)
+    found, own = predict(model)[0], expected['labels'] == label
+    assert found['labels'].unique().tolist() == [label]
+    torch.testing.assert_close(found['scores'][: own.sum()], expected['scores'][own])

@@ -10,7 +10,7 @@ from detectron2.engine import DefaultPredictor
 
 from mmdet_asap import accelerate
 from mmdet_asap.errors import InputError
-from mmdet_asap.rescoring import PairwiseRescorer, attach_rescorer
+from mmdet_asap.rescoring import PairwiseRescorer, attach_rescorer, attach_thresholds
 from mmdet_asap.rescoring.batches import make_batch
 from mmdet_asap.rescoring.rescorer import Rescorer
 from tests.other_hosts.detectors import (
@@ -77,6 +77,22 @@ def test_a_rescored_model_copies_pickles_and_trains(name, tmp_path):
     for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert_same(predict(clone), expected)
     assert losses(model) == losses(stock(name))
+
+
+@pytest.mark.parametrize(('name', 'first_label'), [('d2_mask_fpn', 0), ('tv_faster', 1)])
+def test_sorting_and_thresholds(name, first_label, tmp_path):
+    path = saved(tmp_path, [1, 2, 3, 4, 5])[1]
+    plain = predict(attach_rescorer(stock(name), path))
+    middle = float(plain[0]['scores'].median())
+    floors = torch.tensor([middle, 0, 1, middle, middle])
+    model = attach_thresholds(attach_rescorer(stock(name), path, sort=True), floors)
+    for ours, theirs in zip(predict(model), plain, strict=True):
+        rows = theirs['scores'].argsort(descending=True, stable=True)
+        rows = rows[theirs['scores'][rows] > floors[theirs['labels'][rows] - first_label]]
+        assert 0 < len(rows) < len(theirs['scores'])
+        assert all(torch.equal(ours[key], values[rows]) for key, values in theirs.items())
+    with pytest.raises(InputError, match='has 6 values for 5 classes'):
+        attach_thresholds(model, [0.5] * 6)
 
 
 def test_a_default_predictor_takes_one(tmp_path):

@@ -10,7 +10,7 @@ from mmdet_asap.analysis import configs, detectors, plots
 from mmdet_asap.analysis.agreement import agreement
 from mmdet_asap.analysis.choices import choose
 from mmdet_asap.analysis.inputs import Inputs
-from mmdet_asap.analysis.nms import dense_heads, peers
+from mmdet_asap.analysis.nms import dense_heads, peers, tiles
 from mmdet_asap.analysis.nms.cases import FLOOR, Case, Cases
 from mmdet_asap.analysis.nms.growth import growth_cases
 from mmdet_asap.analysis.nms.masks import mask_cases
@@ -84,6 +84,12 @@ _PARTS = {
     'scattered': Part(Cases.scattered, 'nms on scattered boxes', ''),
     'growth': Part(
         lambda cases: growth_cases(cases.sizes, cases.device), 'Large and awkward inputs', ''
+    ),
+    'tiles': Part(
+        lambda cases: tiles.tile_cases(cases.sizes),
+        "Merging a large image's tiles, by the overlap over the smaller box",
+        '',
+        note=tiles.NOTE,
     ),
 }
 

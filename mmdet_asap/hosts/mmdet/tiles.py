@@ -38,6 +38,9 @@ def merge_results_by_nms(
             f'Got {len(results)} results and {len(offsets)} offsets: pass both for each tile.'
         )
     tiles = [_instances_of(sample, number) for number, sample in enumerate(results)]
+    names = [set(tile.keys()) for tile in tiles]
+    if uneven := set.union(*names) - set.intersection(*names):
+        raise InputError(f'Only some tiles have {min(uneven)}: pass the results of one detector.')
     fields = {key: _joined(tiles, key) for key in tiles[0].keys() if key != 'masks'}
     boxes, labels = fields['bboxes'].float(), fields['labels']
     corners = [as_numbers('An offset', offset, 2) for offset in offsets]
@@ -82,11 +85,9 @@ def _instances_of(sample: Any, number: int) -> InstanceData:
 
 def _joined(tiles: Sequence[InstanceData], key: str) -> Any:
     """`InstanceData.cat` checks each field of each tile, which takes longer than the merge."""
-    parts = [getattr(tile, key, None) for tile in tiles]
+    parts = [getattr(tile, key) for tile in tiles]
     if all(isinstance(part, Tensor) for part in parts):
-        return torch.cat(parts)  # type: ignore[arg-type]
-    if any(part is None for part in parts):
-        raise InputError(f'Only some tiles have {key}: pass the results of one detector.')
+        return torch.cat(parts)
     return InstanceData.cat([InstanceData(field=part) for part in parts]).get('field')
 
 
