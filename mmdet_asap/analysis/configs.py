@@ -11,6 +11,7 @@ from torch import nn
 import mmdet_asap
 from mmdet_asap.engine.configs import sections
 from mmdet_asap.errors import InputError
+from mmdet_asap.hosts.mmdet.extra_options import drop_extra_options, needs_our_code
 from mmdet_asap.hosts.mmdet.methods import greedy_config, needs_our_stage
 
 HOOK_KEYS = ('default_hooks', 'custom_hooks')
@@ -74,6 +75,8 @@ def stock_config(cfg: Config) -> Config:
     for part in list(sections(cfg.model)):
         if kind_of(part, type_key(part)) == 'accelerated' and 'base_type' in part:
             part[type_key(part)] = part.pop('base_type')
+        elif needs_our_code(part):
+            drop_extra_options(part)
         elif kind_of(part) == 'ASAPRPNHead':
             part['type'] = 'mmdet.RPNHead' if cfg.get('default_scope') is None else 'RPNHead'
     return cfg
@@ -97,7 +100,10 @@ def unmeasured(cfg: Config, *keys: str) -> list[str]:
         **{key: uses_autocast(cfg) if key == 'fp16' else option(cfg, key) for key in keys},
     }
     names = ' and '.join(key for key, value in found.items() if value)
-    return [f"These figures leave out the config's {names}."] if names else []
+    notes = [f"These figures leave out the config's {names}."] if names else []
+    if any(map(needs_our_code, sections(cfg.model))):
+        notes.append("Stock's code runs with the loosest class's thresholds, and plain NMS.")
+    return notes
 
 
 def uses_autocast(cfg: Config) -> bool:

@@ -47,7 +47,7 @@ class Readers:
 class Results(list):
     """A batch's rescored samples."""
 
-    own: Sequence[Any]  # for each, all its instances, and the detector's own scores
+    own: Sequence[tuple[Any, Any]]  # for each, all its instances, and the detector's own scores
     readers: Readers | None = None  # None in a copy that mmengine makes by calling the type
 
     @classmethod

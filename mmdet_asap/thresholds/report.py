@@ -53,7 +53,7 @@ def report_thresholds(
 
     choices = [choose(curve, pooled, precision, least_objects) for curve in curves]
     categories = list(truth.categories.items())
-    rows = [
+    rows: list[dict[str, Any]] = [
         dict(id=categories[label][0], name=categories[label][1], flag=choice.flag)
         | _facts(curve, choice.threshold)
         for label, curve, choice in zip(labels, curves, choices, strict=True)

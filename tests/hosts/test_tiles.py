@@ -87,8 +87,8 @@ def test_bad_input_is_refused():
 
 
 def test_the_benchmarks_cases_have_work_to_do_and_agree():
-    cases = list(tiles.tile_cases([500]))
-    assert [case.facts['boxes'] for case in cases] == [35, 350, 350, 350, 350]
+    cases = list(tiles.tile_cases([1500]))
+    assert [case.facts['boxes'] for case in cases] == [105] + [1050] * 4
     for case in cases:
         results = [sorted(case.read(calls[0]()).tolist()) for calls in case.rivals.values()]
         assert 0 < len(results[0]) < case.facts['boxes'] and results[0] == results[-1], case.name

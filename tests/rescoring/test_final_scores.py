@@ -97,10 +97,10 @@ def test_a_refusal_changes_nothing(trained, rescored, tmp_path):
 
 def test_attaching_is_logged(trained, tmp_path, monkeypatch):
     lines, model = [], Echo()
-    monkeypatch.setattr('mmengine.logging.print_log', lambda *given: lines.append(given[::2]))
+    monkeypatch.setattr('mmdet_asap.rescoring.attached.log', lambda *given: lines.append(given))
     torch.save({**torch.load(trained), 'keep_scores': True}, tmp_path / 'idle.pth')
     for path in trained, tmp_path / 'idle.pth':
         attach_rescorer(model, path)
-    (first, info), (second, warning) = lines
+    (first,), (second, warns) = lines
     assert f'rescoring with {trained}' in first and 'idle.pth changes no score' in second
-    assert (info, warning) == (20, 30)
+    assert warns

@@ -16,6 +16,15 @@ def needs_our_code(cfg: Any) -> bool:
     return has_own or needs_our_code(cfg.get('nms'))
 
 
+def drop_extra_options(section: dict[str, Any]) -> None:
+    """Leaves in a test config, or in its `nms`, the nearest that stock can run."""
+    for key in ('overlap', 'merge'):
+        section.pop(key, None)
+    for key, loosest in (('score_thr', min), ('iou_threshold', max), ('iou_thr', max)):
+        if is_by_class(section.get(key)):
+            section[key] = float(loosest(section[key]))
+
+
 def check_extra_options(head: Any, cfg: Any) -> None:
     """A mistake should show when the model is built, and not at the first validation."""
     score_thr = read_threshold('score_thr', cfg.get('score_thr', 0))
