@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cpu/simd.h"
+#include "cpu/planes.h"
 
 namespace asap::cpu {
 namespace {
@@ -28,16 +28,21 @@ class Activator {
 
   void run() {
     const uint32_t priors = level_.priors();
+    if (priors == 0) return;
     if (problem_.per_prior && problem_.has_factors && problem_.activation != Activation::kNone) {
       mark_by_factor();
     } else if (problem_.activation == Activation::kSoftmax) {
-      has_planes() ? mark_by_planes() : mark_by_rows();
+      has_planes(level_.scores) ? mark_by_planes() : mark_by_rows();
     } else {
       std::fill_n(live_.data(), priors, 1);
     }
+    if (problem_.per_prior && problem_.activation == Activation::kSigmoid && !problem_.has_rois &&
+        level_.templates == 1 && has_planes(level_.scores)) {
+      return list_best_by_planes();
+    }
     const uint8_t *live = live_.data(), *end = live + priors;
     int size = 0;
-    for (const uint8_t* at = live; (at = std::find(at, end, 1)) != end; ++at) {
+    for (const uint8_t* at = live; (at = static_cast<const uint8_t*>(memchr(at, 1, end - at))); ++at) {
       priors_[size++] = uint32_t(at - live);
       if (size == kTile) settle(size), size = 0;
     }
@@ -79,6 +84,14 @@ class Activator {
 
   // A score is at most its factor, and sigmoid(x) is below e^x.
   void mark_by_factor() {
+    const Maps maps = level_.factors;
+    if (level_.templates == 1 && maps.dtype == kDType && has_planes(maps)) {  // apart, so that it vectorises
+      uint8_t* live = live_.data();
+      const int64_t first = maps.offset(image_, 0, 0, 0), priors = level_.priors();
+      const float least = least_log_;
+      for (int64_t i = 0; i < priors; ++i) live[i] = value(maps, first + i) >= least;
+      return;
+    }
     mark([level = level_, image = image_, least = least_log_](const Site& site) {
       return factor_logit(level, image, site) >= least;
     });
@@ -102,45 +115,68 @@ class Activator {
     });
   }
 
-  // Whether each channel is one run of memory, of at least a tile.
-  bool has_planes() const {
-    const Maps& maps = level_.scores;
-    return maps.x_stride == 1 && maps.y_stride == maps.width && maps.height * maps.width >= kTile;
-  }
-
   // The same as `mark_by_rows`, in the order of memory.
   void mark_by_planes() {
     const Maps maps = level_.scores;
-    const int64_t cells = maps.height * maps.width, depth = level_.templates;
-    const int64_t tiles = (cells + kTile - 1) / kTile, last = cells - kTile;  // which overlaps
-    const float least = least_log_;
-    const Buffer<Row> buffer(tiles);
-    Row *best = buffer.data(), lowest;
-    std::fill_n(lowest.lanes, kTile, -infinity());
+    const std::vector<int32_t> starts = vector_starts(maps);
+    const Buffer<Floats> buffer(starts.size());
+    Floats* peaks = buffer.data();
+    const int64_t depth = level_.templates;
+    std::fill_n(live_.data(), level_.priors(), 0);
     for (int shape = 0; shape < depth; ++shape) {
       const int64_t first = maps.offset(image_, shape * problem_.channels, 0, 0);
-      std::fill_n(best, tiles, lowest);
-      for (int label = 0; label < problem_.classes; ++label) {
-        const int64_t plane = first + (problem_.first_class + label) * maps.channel_stride;
-        for (int64_t tile = 0; tile < tiles; ++tile) {
-          const int64_t at = plane + lesser(tile * kTile, last);
-          prefetch_ahead(static_cast<const char*>(maps.data) + at * (kDType == DType::kFloat ? 4 : 2));
-          Row row;
-          each_lane([&](int i) { row.lanes[i] = value(maps, at + i); });
-          for (int i = 0; i < kTile; i += kWidth) {
-            const Floats peaks = most(load(row.lanes + i), load(best[tile].lanes + i));
-            memcpy(best[tile].lanes + i, &peaks, sizeof peaks);
-          }
-        }
-      }
+      std::fill_n(peaks, starts.size(), splat(-infinity()));
+      fold_planes<kDType>(maps, first + problem_.first_class * maps.channel_stride, problem_.classes,
+                          starts, peaks,
+                          [](Floats& peak, Floats values, int) { peak = most(values, peak); });
       const int64_t other = first + background() * maps.channel_stride;
-      uint8_t* live = live_.data() + shape;
-      for (int64_t tile = 0; tile < tiles; ++tile) {
-        for (int64_t i = 0, cell = lesser(tile * kTile, last); i < kTile; ++i, ++cell) {
-          live[cell * depth] = best[tile].lanes[i] >= value(maps, other + cell) + least;
-        }
+      for (size_t i = 0; i < starts.size(); ++i) {
+        uint32_t lanes = bits(peaks[i] >= load_cells<kDType>(maps, other + starts[i]) + least_log_);
+        for (; lanes; lanes &= lanes - 1) live_[(starts[i] + first_lane(lanes)) * depth + shape] = 1;
       }
     }
+  }
+
+  // For one prior a cell. A sigmoid keeps the order, so only the best logit needs one.
+  void list_best_by_planes() {
+    const Maps maps = level_.scores;
+    std::vector<int32_t> starts = vector_starts(maps);
+    const auto is_dead = [&](int32_t start) { return !memchr(live_.data() + start, 1, kWidth); };
+    starts.erase(std::remove_if(starts.begin(), starts.end(), is_dead), starts.end());
+    std::vector<Leaders> leaders(starts.size());
+    const int64_t first = maps.offset(image_, 0, 0, 0);
+    fold_planes<kDType>(maps, first, problem_.classes, starts, leaders.data(),
+                        [](Leaders& own, Floats values, int label) { own.meet(values, label); });
+    list_.make_room(starts.size() * kWidth);
+    int32_t done = 0;
+    for (size_t i = 0; i < starts.size(); done = starts[i++] + kWidth) {
+      float scores[kWidth], rivals[kWidth];
+      memcpy(scores, &leaders[i].best, sizeof scores), memcpy(rivals, &leaders[i].second, sizeof rivals);
+#pragma GCC unroll 1
+      for (int j = 0; j < kWidth; ++j) scores[j] = sigmoid(scores[j]), rivals[j] = sigmoid(rivals[j]);
+      uint32_t lanes = 0;
+      for (int j = 0; j < kWidth; ++j) lanes |= uint32_t(live_[starts[i] + j]) << j;
+      for (lanes &= ~0u << greater(done - starts[i], 0); lanes; lanes &= lanes - 1) {
+        const int lane = first_lane(lanes), prior = starts[i] + lane;
+        int32_t label = leaders[i].plane[lane];
+        float score = scores[lane];
+        // Rounding may give a lesser logit an equal sigmoid, or even a greater one.
+        if (leaders[i].has_nan[lane] || !(rivals[lane] * 1.00001f < score)) {
+          for (int other = 0; other < problem_.classes; ++other) {
+            const float own = sigmoid(value(maps, first + other * maps.channel_stride + prior));
+            if (other == 0 || beats(own, score)) score = own, label = other;
+          }
+        }
+        if (problem_.has_factors) score *= sigmoid(factor_logit(level_, image_, level_.site(prior)));
+        offer(prior, label, score);
+      }
+    }
+  }
+
+  ASAP_INLINE void offer(uint32_t prior, int32_t label, float score) {
+    list_.indices[list_.size] = level_.first_index + prior * problem_.classes + label;
+    list_.scores[list_.size] = score;
+    list_.size += score >= floor_of(label);
   }
 
   void settle(int size) {
@@ -232,11 +268,7 @@ class Activator {
       each_lane([&](int i) { best.lanes[i] *= sigmoid(factors.lanes[i]); });
     }
     list_.make_room(size);
-    for (int i = 0; i < size; ++i) {
-      list_.indices[list_.size] = level_.first_index + priors_[i] * classes + labels[i];
-      list_.scores[list_.size] = best.lanes[i];
-      list_.size += best.lanes[i] >= floor_of(labels[i]);
-    }
+    for (int i = 0; i < size; ++i) offer(priors_[i], labels[i], best.lanes[i]);
   }
 
   const HeadProblem& problem_;

@@ -135,7 +135,9 @@ Ranking::Ranking(const Source* sources, int num_sources, float floor)
 Slice Ranking::next(int64_t wanted) {
   while (!finished_) {
     // Slices grow, so that the number of passes is logarithmic at worst.
-    wanted = std::max({wanted, kMinSlice, scores_ / kScansPerSort, handed_out_ / 2});
+    // The first is most often enough, so it may cost half as much as a pass.
+    const int64_t worth_a_pass = scores_ / kScansPerSort / (done_ == 0 ? 2 : 1);
+    wanted = std::max({wanted, kMinSlice, worth_a_pass, handed_out_ / 2});
     const float floor = choose_floor(wanted);
     keys_.reserve(size_t(lesser(2 * wanted, scores_) + kLanes));
     size_t size = 0;

@@ -57,14 +57,14 @@ ASAP_INLINE int first_lane(uint64_t lanes) { return __builtin_ctzll(lanes); }
 
 constexpr int kLanes = 64;
 
-// Asks for the memory a page ahead, as the processor's own prefetching stops at each page's end.
+// Asks for the memory ahead, as the processor's own prefetching stops at each page's end.
 // That may lie past the maps, where a prefetch is harmless but a pointer is undefined.
-ASAP_INLINE void prefetch_ahead(const void* values, int bytes = 0) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(values) + 4096 + bytes));
+ASAP_INLINE void prefetch_ahead(const void* values, int bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(values) + bytes));
 }
 
 ASAP_INLINE void prefetch_block(const float* values) {
-  for (int byte = 0; byte < 4 * kLanes; byte += 64) prefetch_ahead(values, byte);
+  for (int byte = 0; byte < 4 * kLanes; byte += 64) prefetch_ahead(values, 4096 + byte);
 }
 
 // Which of kLanes values are at least `floor`.

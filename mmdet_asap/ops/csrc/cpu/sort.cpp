@@ -64,6 +64,7 @@ void bucket_sort(Key* keys, Key* spare, size_t size, int bits, Bucket bucket) {
 
 void sort_keys(Key* keys, Key* spare, size_t size) {
   if (size <= kFew) return insertion_sort(keys, size);
+  if (std::is_sorted(keys, keys + size)) return;  // as a head's candidates are, on their way to NMS
   Key first = keys[0], last = keys[0];
   for (size_t i = 0; i < size; ++i) first = lesser(first, keys[i]), last = greater(last, keys[i]);
   const int bits = lesser((bit_width(size) + 5) / 2, kMaxDigitBits);
