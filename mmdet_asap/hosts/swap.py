@@ -32,7 +32,7 @@ def unswap(module: Any, mixin: type) -> None:
 
 def stock_class(module: Any) -> type:
     """The class that the module had before any `swap`."""
-    return _parts(module)[0]
+    return module._made_from[0] if '_made_from' in type(module).__dict__ else type(module)
 
 
 @functools.cache

@@ -48,7 +48,7 @@ def as_limit(name: str, value: Any) -> int:
 def as_numbers(name: str, values: Any, count: int) -> tuple[float, ...]:
     if not hasattr(values, '__len__') or getattr(values, 'ndim', 1) == 0 or len(values) != count:
         raise InputError(f'{name} is {_shown(values)}: pass {count} numbers.')
-    return tuple([as_number(name, value) for value in values])
+    return tuple([x if type(x) is float else as_number(name, x) for x in values])
 
 
 def check_threshold(name: str, value: Any) -> float:

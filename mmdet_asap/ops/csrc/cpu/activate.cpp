@@ -214,18 +214,19 @@ class Activator {
   }
 
   static void softmax(Row* rows, int channels) {
-    Row peaks = rows[0], sums = {};
-    for (Row* row = rows; row < rows + channels; ++row) {
-      each_lane([&](int i) { peaks.lanes[i] = greater(peaks.lanes[i], row->lanes[i]); });
+    Row* const end = rows + channels;
+    for (int at = 0; at < kTile; at += kWidth) {
+      Floats peaks = load(rows->lanes + at);
+      for (Row* row = rows; row < end; ++row) peaks = most(load(row->lanes + at), peaks);
+      for (Row* row = rows; row < end; ++row) store(row->lanes + at, load(row->lanes + at) - peaks);
     }
-    for (Row* row = rows; row < rows + channels; ++row) {
-      each_lane([&](int i) {
-        sums.lanes[i] += row->lanes[i] = exponential(row->lanes[i] - peaks.lanes[i]);
-      });
-    }
-    each_lane([&](int i) { sums.lanes[i] = 1.f / sums.lanes[i]; });
-    for (Row* row = rows; row < rows + channels; ++row) {
-      each_lane([&](int i) { row->lanes[i] *= sums.lanes[i]; });
+    float* values = reinterpret_cast<float*>(rows);
+    for (int64_t i = 0; i < int64_t(channels) * kTile; ++i) values[i] = exponential(values[i]);
+    for (int at = 0; at < kTile; at += kWidth) {
+      Floats sums = {};
+      for (Row* row = rows; row < end; ++row) sums += load(row->lanes + at);
+      sums = 1.f / sums;
+      for (Row* row = rows; row < end; ++row) store(row->lanes + at, load(row->lanes + at) * sums);
     }
   }
 

@@ -19,7 +19,7 @@ struct alignas(64) Cell {
 using Words = uint32_t __attribute__((vector_size(4 * kWidth)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kWidth)));
 
-ASAP_INLINE void store(float* to, Floats values) { memcpy(to, &values, sizeof values); }
+using cpu::store;
 
 // Rounds to the nearest bf16, ties to even.
 template <class T>

@@ -26,6 +26,8 @@ ASAP_INLINE Floats load(const float* values) {
   return vector;
 }
 
+ASAP_INLINE void store(float* values, Floats vector) { memcpy(values, &vector, sizeof vector); }
+
 ASAP_INLINE Floats splat(float value) { return value - Floats{}; }
 
 #if defined(__AVX512F__)
