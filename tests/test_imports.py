@@ -12,7 +12,7 @@ LAYERS = [
     ['__main__'],
     ['cli'],
     ['demo'],
-    ['analysis'],
+    ['analysis', 'thresholds'],
     ['export'],
     ['engine'],
     ['stack'],
@@ -22,7 +22,7 @@ LAYERS = [
     ['rescoring'],
     ['stages', 'coco'],
     ['ops'],
-    ['files', 'lineage', 'exits', 'shipped', 'cache', 'markdown'],
+    ['files', 'lineage', 'exits', 'shipped', 'cache', 'markdown', 'log'],
     ['errors'],
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}

@@ -77,8 +77,15 @@ def test_a_mistake_shows_at_once_and_at_a_call(cfg, cause):
         case.run(case.ours, cfg=cfg)
 
 
-def test_a_head_that_stays_stock_is_refused():
+def test_mmdetections_head_that_stays_stock_is_refused():
     head = dense_head(test_cfg=config(FLOORS, 0.5))
-    head.__class__ = type('MyHead', (type(head),), dict(_bbox_post_process=lambda *_: None))
-    with pytest.raises(InputError, match='MyHead.* no thresholds by class'):
+    head._bbox_post_process = lambda *_: None
+    with pytest.raises(InputError, match='RetinaHead.* no thresholds by class'):
         accelerate_heads(head)
+
+
+def test_a_users_head_may_read_the_options_its_own_way():
+    head = dense_head(test_cfg=config([0.1, 0.2], 0.5, merge='weighted'))
+    members = dict(_bbox_post_process=lambda *_: None, __module__='mine')
+    head.__class__ = type('MyHead', (type(head),), members)
+    assert [outcome.extent for outcome in accelerate_heads(head)] == ['stock']

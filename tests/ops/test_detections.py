@@ -83,6 +83,23 @@ def test_layout_and_dtype_change_no_bit(device, seed, dtype):
     assert_identical(run(lambda x: x.mT.contiguous().mT), expected)
 
 
+@pytest.mark.parametrize('spread', [1, 30, 200])
+def test_best_classes_by_planes_are_those_by_priors(device, spread):
+    """Wide logits have equal sigmoids, of which the first class wins."""
+    draws = Draws(spread, device)
+    logits, factors = spread * draws.normal(1, 19, 7, 11), 3 * draws.normal(1, 1, 7, 11)
+    logits[0, 3, 2], logits[0, 4:6, 5], logits[0, :, 6] = math.nan, math.inf, -math.inf
+    settings = replace(POINTS, channels=19, top_k_per='prior', score_threshold=0.1, limit=None)
+
+    def run(maps):
+        codes = [torch.ones(1, 4, 7, 11, device=device)]
+        return stages.dense_detections([maps], codes, [None], settings, None, [factors])
+
+    expected = run(logits.contiguous(memory_format=torch.channels_last))
+    assert_identical(run(logits), expected)
+    assert 30 < expected.counts < 55
+
+
 @pytest.mark.parametrize('seed', range(6))
 @pytest.mark.parametrize('value', [math.nan, math.inf, -math.inf])
 def test_a_score_that_is_not_finite(device, seed, value, check):

@@ -6,23 +6,35 @@ from ...errors import InputError
 from ...ops.by_class import check_count, is_by_class, read_threshold
 from ...stages import read_rule
 
+_FOR_TILES = 'overlap', 'merge'
+_IOU_KEYS = 'iou_threshold', 'iou_thr'
+
 
 def needs_our_code(cfg: Any) -> bool:
-    """For a test config, or for its `nms`."""
-    if not hasattr(cfg, 'keys'):
+    """For a test config. Stock can take a tensor of score thresholds, but no list."""
+    if not hasattr(cfg, 'keys') or 'nms' not in cfg:
         return False
-    thresholds = (cfg.get(key) for key in ('score_thr', 'iou_threshold', 'iou_thr'))
-    has_own = 'overlap' in cfg or 'merge' in cfg or any(map(is_by_class, thresholds))
-    return has_own or needs_our_code(cfg.get('nms'))
+    return isinstance(cfg.get('score_thr'), list | tuple) or is_our_nms(cfg['nms'])
 
 
-def drop_extra_options(section: dict[str, Any]) -> None:
-    """Leaves in a test config, or in its `nms`, the nearest that stock can run."""
-    for key in ('overlap', 'merge'):
-        section.pop(key, None)
-    for key, loosest in (('score_thr', min), ('iou_threshold', max), ('iou_thr', max)):
-        if is_by_class(section.get(key)):
-            section[key] = float(loosest(section[key]))
+def is_our_nms(nms_cfg: Any) -> bool:
+    if not hasattr(nms_cfg, 'keys') or nms_cfg.get('type', 'nms') not in ('nms', 'soft_nms'):
+        return False
+    return any(key in nms_cfg for key in _FOR_TILES) or any(
+        is_by_class(nms_cfg.get(key)) for key in _IOU_KEYS
+    )
+
+
+def drop_extra_options(cfg: dict[str, Any]) -> None:
+    """Leaves in a test config the nearest that stock can run."""
+    if is_by_class(cfg.get('score_thr')):
+        cfg['score_thr'] = float(min(cfg['score_thr']))
+    if is_our_nms(nms_cfg := cfg['nms']):
+        for key in _FOR_TILES:
+            nms_cfg.pop(key, None)
+        for key in _IOU_KEYS:
+            if is_by_class(nms_cfg.get(key)):
+                nms_cfg[key] = float(max(nms_cfg[key]))
 
 
 def check_extra_options(head: Any, cfg: Any) -> None:

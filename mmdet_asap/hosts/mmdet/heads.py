@@ -97,11 +97,13 @@ def with_test_cfg(
 
 
 def _choose_or_refuse(path: str, head: Any, cfg: Any) -> tuple[type | None, Outcome]:
-    if not needs_our_code(cfg):
-        return _choose(path, head, cfg)
-    check_extra_options(head, cfg)
     mixin, outcome = _choose(path, head, cfg)
-    if outcome.extent == 'stock':
+    is_left = outcome.extent == 'stock'
+    # A user's own class may give these options a meaning of its own.
+    if not needs_our_code(cfg) or (is_left and not type(head).__module__.startswith('mmdet.')):
+        return mixin, outcome
+    check_extra_options(head, cfg)
+    if is_left:
         raise InputError(
             f"{outcome.head} runs MMDetection's code, as {outcome.reason}, and that has no "
             'thresholds by class, overlap or merge: remove them from its test_cfg.'

@@ -107,7 +107,8 @@ def test_an_op_takes_few_launches(device, cases):
         name: usage(lambda: getattr(torch.ops.mmdet_asap_cuda, name)(*arguments))[0]  # noqa: B023
         for name, arguments, _ in cases
     }
-    expected = dict(rpn_proposals=3, asap_nms=3, select=2, nms=2, multiclass_nms=2)
+    # The case of nms has thresholds by class, which take a launch to upload.
+    expected = dict(rpn_proposals=3, asap_nms=3, select=2, nms=3, multiclass_nms=2)
     assert launches == dict(expected, dense_detections=9, box_detections=9)
 
 

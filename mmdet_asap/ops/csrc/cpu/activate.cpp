@@ -85,7 +85,8 @@ class Activator {
   // A score is at most its factor, and sigmoid(x) is below e^x.
   void mark_by_factor() {
     const Maps maps = level_.factors;
-    if (level_.templates == 1 && maps.dtype == kDType && has_planes(maps)) {  // apart, so that it vectorises
+    // Apart, so that it vectorises.
+    if (level_.templates == 1 && maps.dtype == kDType && has_planes(maps)) {
       uint8_t* live = live_.data();
       const int64_t first = maps.offset(image_, 0, 0, 0), priors = level_.priors();
       const float least = least_log_;
@@ -151,7 +152,7 @@ class Activator {
     int32_t done = 0;
     for (size_t i = 0; i < starts.size(); done = starts[i++] + kWidth) {
       float scores[kWidth], rivals[kWidth];
-      memcpy(scores, &leaders[i].best, sizeof scores), memcpy(rivals, &leaders[i].second, sizeof rivals);
+      store(scores, leaders[i].best), store(rivals, leaders[i].second);
 #pragma GCC unroll 1
       for (int j = 0; j < kWidth; ++j) scores[j] = sigmoid(scores[j]), rivals[j] = sigmoid(rivals[j]);
       uint32_t lanes = 0;
