@@ -21,7 +21,7 @@ def draw_curves(classes: Sequence[tuple[str, Curve, Choice]]) -> Figure:
     across = min(len(shown), max(4, math.ceil(math.sqrt(len(shown)))))
     width, height = 2.6 * max(across, 2) + 0.6, 2.1 * math.ceil(len(shown) / across) + 1
     figure = Figure((width, height))
-    margins = dict(left=0.5 / width, right=1 - 0.1 / width, bottom=0.6 / height)
+    margins = dict(left=0.5 / width, right=1 - 0.2 / width, bottom=0.6 / height)
     grid = figure.add_gridspec(
         math.ceil(len(shown) / across), across, hspace=0.5, top=1 - 0.85 / height, **margins
     )

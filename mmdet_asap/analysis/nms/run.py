@@ -124,7 +124,7 @@ def run(
     report.environment.update({name: v or 'does not import' for name, v in versions.items()})
     present = [name for name, version in versions.items() if version]
     if versions and not versions['OpenVINO']:
-        progress("`pip install 'mmdet_asap[peers]'` adds OpenVINO, ONNX Runtime and lsnms.")
+        progress('`pip install openvino onnx onnxruntime lsnms` adds those peers.')
     cases = Cases(recordings, present, gamma, sorted(sizes), sorted(classes), inputs.device)
     for name in dict.fromkeys(parts):
         part = _PARTS[name]
