@@ -21,6 +21,9 @@ class ASAPHook(Hook):
     """
 
     priority = 'VERY_HIGH'  # before hooks that copy the model
+    # For a hook that release 0.1 pickled, or a subclass that sets only gamma.
+    network: str | None = None
+    scores = ScoreOptions(None, False, None)
 
     def __init__(
         self,

@@ -11,11 +11,13 @@ from mmengine.device import get_device
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from mmdet_asap.acceleration import accelerate
 from mmdet_asap.engine.annotations import check_annotations
 from mmdet_asap.engine.checkpoints import fit_weights, unwrapped, use_safe_loaders
 from mmdet_asap.engine.distributed import start_ranks
 from mmdet_asap.engine.writes import PictureCheckHook
 from mmdet_asap.errors import BuildError, InputError
+from mmdet_asap.hosts.mmdet.extra_options import needs_our_code
 from mmdet_asap.hosts.swap import stock_class
 from mmdet_asap.rescoring.detector import rescore_after_merge
 from mmdet_asap.stack.devices import mmcv_fault
@@ -86,6 +88,8 @@ def build_runner(cfg: Config, *, fine_tuning: bool = False) -> Runner:
     runner.register_hook(PictureCheckHook())
     check_annotations(runner)
     rescore_after_merge(runner.model)
+    if needs_our_code(cfg.model.get('tta_cfg') if isinstance(cfg.model, dict) else None):
+        accelerate(runner.model)  # `accelerated` covers only the detector inside
     fault = mmcv_fault(get_device())
     if fault:
         homes = {stock_class(part).__module__ for part in runner.model.modules()}

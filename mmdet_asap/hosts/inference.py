@@ -17,6 +17,7 @@ from .mixin import StageMixin, check_stock_methods
 from .swap import stock_class, swap
 
 Line = tuple[str, bool]  # for the log, and whether it warns
+_THRESHOLDS = 'score_thresh', 'nms_thresh'
 
 
 class InferenceMixin(StageMixin):
@@ -32,6 +33,15 @@ class InferenceMixin(StageMixin):
             self.fall_back(None, InputError('Gradients are on: predict under torch.no_grad().'))
             return None
         return self.settings_or_warning(None)
+
+    def fall_back(self: Any, cfg: Any, error: InputError) -> None:
+        """Stock's code cannot stand in where a threshold is a list."""
+        settings = (pair for module in self.modules() for pair in vars(module).items())
+        if any(
+            key.endswith(_THRESHOLDS) and isinstance(own, list | tuple) for key, own in settings
+        ):
+            raise error
+        super().fall_back(cfg, error)
 
     def __prepare_scriptable__(self) -> None:
         raise InputError(

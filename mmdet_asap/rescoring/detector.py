@@ -100,6 +100,11 @@ class _RescoredPredict(Attached):
         samples = predict(batch_inputs, batch_data_samples, *args, **kwargs)
         if _before_merge.get():
             return samples
+        if not all('pred_instances' in sample for sample in samples):
+            raise InputError(
+                f'{type(self.detector).__name__} predicts no instances with scores. Leave out the '
+                'rescorer and final_score_thr.'
+            )
         own = [(sample.pred_instances, sample.pred_instances.scores) for sample in samples]
         self.rescore(samples, rescaled=args[0] if args else kwargs.get('rescale', True))
         if not (self.rescores or self.picks_rows):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmdet_asap.errors import InputError
+from mmdet_asap.log import log
 from mmdet_asap.ops.by_class import read_threshold
 from mmdet_asap.rescoring.detector import attach_rescorer, attach_thresholds
 
@@ -24,5 +25,7 @@ class ScoreOptions:
     def apply(self, model: Any) -> None:
         if self.rescorer is not None:
             attach_rescorer(model, self.rescorer, self.sort_rescored)
+        elif self.sort_rescored:
+            log('sort_rescored has no effect: set it in the same dict as the rescorer', True)
         if self.final_score_thr is not None:
             attach_thresholds(model, self.final_score_thr)

@@ -18,6 +18,7 @@ from mmdet_asap.thresholds.choice import best_threshold, choose
 from mmdet_asap.thresholds.curves import Curve, class_curves
 from mmdet_asap.thresholds.figure import MOST_PANELS, draw_curves
 
+_MARK = 'mmdet-asap thresholds'
 _FLAGS = {
     'few objects': 'under {least} objects, so the threshold may not hold on other images',
     'precision not reached': 'no threshold gives that precision, so 1.0 drops the class',
@@ -38,6 +39,7 @@ def report_thresholds(
 ) -> None:
     numbers, picture = Path(folder, 'thresholds.json'), Path(folder, 'thresholds.png')
     refuse_foreign(numbers, '"final_score_thr"', 'from `mmdet-asap thresholds`')
+    refuse_foreign(picture, _MARK, 'from `mmdet-asap thresholds`')
     truth = read_annotations(annotations)
     labels = _labels_of(classes, truth)
     (found,), unlisted = read_detections(detections, [truth])
@@ -67,7 +69,7 @@ def report_thresholds(
     figure = draw_curves(list(zip((row['name'] for row in rows), curves, choices, strict=True)))
     with replacing(numbers) as text, replacing(picture) as image:
         text.write_text(json.dumps(content, indent=1) + '\n', 'utf-8')
-        figure.savefig(image)
+        figure.savefig(image, metadata={'Software': _MARK})
 
     rich.print(_table(rows, overall, precision, iou))
     notes = [*_notes(rows, curves, least_objects), *doubts(detections, found, truth)]

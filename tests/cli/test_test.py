@@ -20,8 +20,11 @@ def test_the_config_names_its_own_checkpoint(few_scenes, tmp_path):
 
 def test_tta_with_a_checkpoint_from_training(trained_checkpoint, few_scenes):
     flags = ['--tta', '--work-dir', 'w', str(trained_checkpoint), '--data-root', str(few_scenes)]
+    merger = ['tta_model.type=DetTTAModel', 'tta_model.tta_cfg.max_per_img=100']
+    by_class = 'tta_model.tta_cfg.nms.iou_threshold=[0.5,0.5,0.4,0.5,0.6]'
+    main(['test', DEMO, *flags, '--work-dir', 'lists', '--cfg-options', *merger, by_class])
     main(['test', DEMO, *flags])
-    assert metrics('w')['coco/bbox_mAP'] > 0.3
+    assert min(metrics(folder)['coco/bbox_mAP'] for folder in ('w', 'lists')) > 0.3
     assert mmengine.Config.fromfile('w/asap_faster_rcnn.py').model.type == 'DetTTAModel'
 
 

@@ -118,8 +118,9 @@ def test_refusals_write_nothing(capsys):
     assert "no category 'cow'" in refusal(
         capsys, *COMMAND, '--classes', CATEGORIES[0]['name'], 'cow'
     )
-    Path('thresholds.json').write_text('mine')
-    assert 'is not from' in refusal(capsys, *COMMAND, '--work-dir', '.')
-    assert Path('thresholds.json').read_text() == 'mine' and not Path('work_dirs').exists()
+    for own in map(Path, ('thresholds.png', 'thresholds.json')):
+        own.write_text('mine')
+        assert f'{own} is not from' in refusal(capsys, *COMMAND, '--work-dir', '.')
+        assert own.read_text() == 'mine' and not Path('work_dirs').exists()
     with pytest.raises(SystemExit, match='2'):
         run_main([*COMMAND, '--precision', 90])

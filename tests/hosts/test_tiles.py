@@ -71,6 +71,10 @@ def test_masks_and_other_fields_follow_their_boxes(merge):
 def test_tiles_with_nothing_in_them():
     merged = merge_results_by_nms([tile([], [])] * 2, [(0, 0), (5, 0)], (9, 14), MERGE)
     assert merged.pred_instances.bboxes.shape == (0, 4)
+    results = [tile([], []), tile([[0, 0, 5, 5]], [0.5])]
+    results[0].pred_instances.labels = torch.zeros(0)  # as SOLOv2 gives them
+    merged = merge_results_by_nms(results, [(0, 0), (5, 0)], (9, 14), MERGE)
+    assert merged.pred_instances.labels.dtype == torch.int64
 
 
 def test_bad_input_is_refused():

@@ -1,5 +1,6 @@
 """Thresholds by class, and the options for tiles, in a head's test config."""
 
+import mmcv.ops
 import pytest
 import torch
 from mmengine.structures import InstanceData
@@ -89,3 +90,25 @@ def test_a_users_head_may_read_the_options_its_own_way():
     members = dict(_bbox_post_process=lambda *_: None, __module__='mine')
     head.__class__ = type('MyHead', (type(head),), members)
     assert [outcome.extent for outcome in accelerate_heads(head)] == ['stock']
+
+
+def test_merge_is_refused_where_a_heads_own_code_would_drop_the_grown_boxes():
+    cfg = config(0.5, 0.5, merge=True)
+    with pytest.raises(InputError, match='accelerated whole'):
+        accelerate_heads(dense_head('FoveaHead', test_cfg=cfg))
+    head = twin(dense_head('FoveaHead', strides=(8, 16, 32, 64, 128)), 'nms')
+    with pytest.raises(InputError, match='accelerated whole'):
+        head.predict_by_feat(pyramid(5), pyramid(4), batch_img_metas=METAS, cfg=cfg)
+
+
+def test_an_rpn_takes_none_of_them():
+    cfg = config(0, 0.7, overlap='smaller')
+    with pytest.raises(InputError, match='Proposals take one iou_threshold'):
+        accelerate_heads(dense_head('RPNHead', num_classes=1, test_cfg=cfg))
+
+
+def test_the_type_may_be_mmcvs_function():
+    cfg = config(0.1, [0.5] * 4)
+    cfg.nms.type = mmcv.ops.nms
+    with pytest.raises(InputError, match='4 values for 5 classes'):
+        accelerate_heads(dense_head(test_cfg=cfg))

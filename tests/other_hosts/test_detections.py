@@ -10,6 +10,7 @@ from detectron2.modeling import build_model
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from mmdet_asap import accelerate
+from mmdet_asap.errors import InputError
 from mmdet_asap.stages import SoftMaskSettings, soft_masks
 from tests.other_hosts.detectors import (
     MODELS,
@@ -208,3 +209,10 @@ def test_a_score_threshold_for_each_class(name, path, first_label):
     found, own = predict(model)[0], expected['labels'] == label
     assert found['labels'].unique().tolist() == [label]
     torch.testing.assert_close(found['scores'][: own.sum()], expected['scores'][own])
+
+
+def test_stock_code_never_gets_a_list_of_thresholds():
+    model = accelerate(stock('tv_retinanet'))
+    model.score_thresh = [0.1] * 6
+    with pytest.raises(InputError, match='Gradients are on'):
+        model(pictures())

@@ -104,3 +104,10 @@ def test_attaching_is_logged(trained, tmp_path, monkeypatch):
     (first,), (second, warns) = lines
     assert f'rescoring with {trained}' in first and 'idle.pth changes no score' in second
     assert warns
+
+
+def test_a_detector_without_instances_is_named():
+    model = Echo()
+    model.predict = lambda inputs, samples: samples
+    with pytest.raises(InputError, match='Echo predicts no instances'):
+        attach_thresholds(model, 0.5).predict(None, view())

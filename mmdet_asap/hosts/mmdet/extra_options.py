@@ -18,7 +18,10 @@ def needs_our_code(cfg: Any) -> bool:
 
 
 def is_our_nms(nms_cfg: Any) -> bool:
-    if not hasattr(nms_cfg, 'keys') or nms_cfg.get('type', 'nms') not in ('nms', 'soft_nms'):
+    if not hasattr(nms_cfg, 'keys'):
+        return False
+    kind = nms_cfg.get('type', 'nms')  # which may be the function itself
+    if getattr(kind, '__name__', kind) not in ('nms', 'soft_nms'):
         return False
     return any(key in nms_cfg for key in _FOR_TILES) or any(
         is_by_class(nms_cfg.get(key)) for key in _IOU_KEYS
@@ -35,6 +38,15 @@ def drop_extra_options(cfg: dict[str, Any]) -> None:
         for key in _IOU_KEYS:
             if is_by_class(nms_cfg.get(key)):
                 nms_cfg[key] = float(max(nms_cfg[key]))
+
+
+def refuse_merge(nms_cfg: Any) -> None:
+    """For MMDetection's own code, which reads back the kept rows and not the grown boxes."""
+    if is_our_nms(nms_cfg) and nms_cfg.get('merge'):
+        raise InputError(
+            'merge=True needs a head that is accelerated whole: remove it, or merge the results '
+            'with ops.batched_nms.'
+        )
 
 
 def check_extra_options(head: Any, cfg: Any) -> None:

@@ -14,7 +14,7 @@ from ...stages import read_rule
 from ..swap import stock_class, swap, swapped_class
 from .box_head import BoxHeadMixin
 from .dense_heads import DenseHeadMixin, GFLMixin, TOODMixin, YOLOXMixin
-from .extra_options import check_extra_options, needs_our_code
+from .extra_options import check_extra_options, is_our_nms, needs_our_code, refuse_merge
 from .methods import needs_our_stage
 from .mixin import StageMixin, check_stock_methods
 from .own_code import POST_PROCESSING, OwnCodeMixin
@@ -103,6 +103,8 @@ def _choose_or_refuse(path: str, head: Any, cfg: Any) -> tuple[type | None, Outc
     if not needs_our_code(cfg) or (is_left and not type(head).__module__.startswith('mmdet.')):
         return mixin, outcome
     check_extra_options(head, cfg)
+    if outcome.extent == 'nms':
+        refuse_merge(cfg['nms'])
     if is_left:
         raise InputError(
             f"{outcome.head} runs MMDetection's code, as {outcome.reason}, and that has no "
@@ -126,7 +128,11 @@ def _choose(path: str, head: Any, cfg: Any) -> tuple[type | None, Outcome]:
             settings_of(head, cfg)
             return mixin, Outcome(path, name, 'whole')
         except InputError as error:
-            if mixin is RPNMixin and cfg and needs_our_stage(cfg['nms']):
+            if (
+                mixin is RPNMixin
+                and cfg
+                and (needs_our_stage(cfg['nms']) or is_our_nms(cfg['nms']))
+            ):
                 raise
             reason = error.cause
     try:

@@ -18,7 +18,7 @@ from ... import ops
 from ...errors import InputError
 from ...ops.by_class import as_column, check_count, least_and_each, only_above, read_threshold
 from ...stages.sites import divide
-from .extra_options import is_our_nms
+from .extra_options import is_our_nms, refuse_merge
 from .mixin import in_legacy_export, warn_of_stock
 
 POST_PROCESSING = (
@@ -71,10 +71,12 @@ def _filter_scores_and_topk(
 
 def _or_stock(ours: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any, **options: Any) -> Any:
+        given = *arguments, *options.values()
+        for value in given:
+            refuse_merge(value)
         try:
             return ours(*arguments, **options)
         except InputError as error:
-            given = *arguments, *options.values()
             if any(isinstance(value, list | tuple) or is_our_nms(value) for value in given):
                 raise
             warn_of_stock(error)

@@ -87,7 +87,8 @@ def _joined(tiles: Sequence[InstanceData], key: str) -> Any:
     """`InstanceData.cat` checks each field of each tile, which takes longer than the merge."""
     parts = [getattr(tile, key) for tile in tiles]
     if all(isinstance(part, Tensor) for part in parts):
-        return torch.cat(parts)
+        # An empty result may have another dtype.
+        return torch.cat([part for part in parts if part.shape[0]] or parts)
     return InstanceData.cat([InstanceData(field=part) for part in parts]).get('field')
 
 
