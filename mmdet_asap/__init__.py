@@ -20,7 +20,7 @@ _HOMES = {
     'merge_results_by_nms': 'hosts.mmdet.tiles',
     'two_scale': 'models.two_scale',
 }
-_PACKAGES = 'export', 'ops', 'rescoring', 'stages'
+_PACKAGES = 'demo', 'errors', 'export', 'ops', 'rescoring', 'stages'
 
 
 def __getattr__(name: str) -> Any:

@@ -126,8 +126,8 @@ def _notes(
 def _summary(result: 'Check', pictures: int) -> Iterator[str]:
     if result.detections:
         yield (
-            f'{result.same} of {result.detections} detections are the '
-            f"model's but for rounding, and {result.matched} match one of its."
+            f"{result.same} of {result.detections} detections are the model's but for rounding. "
+            f'{result.matched} match by label and IoU.'
         )
     else:
         yield 'Neither finds anything in these images. To compare them, give other --images.'

@@ -35,6 +35,10 @@ def accelerated(
             "type='mmdet_asap.accelerated' needs the type that it replaces: add, for example, "
             "base_type='FasterRCNN'."
         )
+    if base_type in (accelerated, 'mmdet_asap.accelerated'):
+        raise InputError(
+            'This config inherits one that is already accelerated: leave out type and base_type.'
+        )
     scores = ScoreOptions(rescorer, sort_rescored, final_score_thr)
     model = accelerate(MODELS.build({**arguments, 'type': base_type}), gamma, network)
     scores.apply(model)

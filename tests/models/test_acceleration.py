@@ -322,3 +322,8 @@ def test_settings_or_their_absence_come_from_one_function():
         settings_of(shifted_retina(), nms_config())
     with pytest.raises(InputError, match='overrides _bbox_post_process'):
         settings_of(OwnPostProcessing(3, 8), nms_config())
+
+
+def test_accelerating_an_accelerated_config_again_names_the_cause():
+    with pytest.raises(InputError, match='already accelerated'):
+        mmdet_asap.accelerated(base_type='mmdet_asap.accelerated')
