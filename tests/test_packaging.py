@@ -47,7 +47,9 @@ def test_the_wheel_is_pure_whole_and_requires_nothing(site):
 
 def test_the_wheels_ops_build_and_the_stages_run_with_torch_alone(site, tmp_path):
     needed = [Requirement(line) for line in metadata.requires('torch')]
-    names = ['torch', 'mpmath', *(r.name for r in needed if not r.marker or r.marker.evaluate())]
+    # Old releases of torch import setuptools without asking for it.
+    names = ['torch', 'mpmath', 'setuptools']
+    names += [r.name for r in needed if not r.marker or r.marker.evaluate()]
     for package in map(metadata.distribution, names):
         for top in {path.parts[0] for path in package.files} - {'..', '__pycache__'}:
             if not (tmp_path / top).exists():

@@ -22,6 +22,9 @@ from tests.models.stock_heads import (
     twin,
 )
 
+pytestmark = pytest.mark.skipif(
+    torch.__version__ < '2.2', reason='its lazy device lacks narrow_copy, and hides indexing'
+)
 # These read a value, or need one for the size of their result.
 READS = {'tolist', 'item', 'numpy', 'cpu', 'nonzero', 'unique', 'masked_select'}
 READS |= {'__bool__', '__int__', '__float__', '__index__'}

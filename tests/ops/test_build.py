@@ -21,6 +21,7 @@ from mmdet_asap.ops.runtime import build, nvcc, toolchain
 COMPILER = """#!/bin/sh
 for word; do
   case $word in -I*|-L*) path=${word#-?};; /*) path=$word;; -*) path=/;; *) exit 9;; esac
+  test "$last" = -isystem && path=/  # torch 2.1 lists folders that it lacks
   test "$last" = -o && out=$word || test -e "$path" || exit 9
   last=$word
 done
