@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -35,5 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     command = parser.parse_args(argv[:1]).command
     # mmengine sets this off at every `mmdet::` config, and a user can do nothing about it.
     warnings.filterwarnings('ignore', 'pkg_resources is deprecated')
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors='backslashreplace')  # for names that a locale lacks
     with one_line_errors():
         importlib.import_module(f'mmdet_asap.cli.{command}').main(argv[1:])

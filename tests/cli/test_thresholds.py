@@ -1,6 +1,7 @@
 """`mmdet-asap thresholds`, against pycocotools' matches and a search over every cut."""
 
 import copy
+import io
 import json
 from pathlib import Path
 
@@ -124,3 +125,10 @@ def test_refusals_write_nothing(capsys):
         assert own.read_text() == 'mine' and not Path('work_dirs').exists()
     with pytest.raises(SystemExit, match='2'):
         run_main([*COMMAND, '--precision', 90])
+
+
+def test_a_name_that_the_terminal_cannot_show(monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), 'ascii', write_through=True)
+    monkeypatch.setattr('sys.stdout', terminal)
+    choose(*crowded(['café'], [(1, [(0.5, True)])]))
+    assert rb'caf\xe9' in terminal.buffer.getvalue()
