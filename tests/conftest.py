@@ -20,6 +20,9 @@ def pytest_configure():
     logging.raiseExceptions = False
     # If two threads make torch's first call of exp, one of them can be off by 1e-4.
     torch.ones(1).exp()
+    # An older torch would otherwise keep `network` off. See docs/network.md.
+    if torch.__version__ < '2.4':
+        os.environ['LRU_CACHE_CAPACITY'] = '1'
     # With a GPU that mmcv was not built for, mmengine would still run there. The probe has its own
     # process because a GPU can only be hidden before CUDA starts.
     if torch.version.cuda and find_spec('mmdet'):

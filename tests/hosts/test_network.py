@@ -14,6 +14,7 @@ from mmengine.structures import InstanceData
 from torch import nn
 
 from mmdet_asap import accelerate
+from mmdet_asap.analysis.fps.compare import network_steps
 from mmdet_asap.hosts import network
 from mmdet_asap.hosts.mmdet.network import prepare_network
 from mmdet_asap.hosts.network import pages, weights
@@ -182,6 +183,22 @@ def test_a_cpu_without_bf16_says_so_and_uses_fp32(monkeypatch):
         ("network='bf16': this cpu has no bf16, so it uses fp32", True),
     ]
     assert_same(detect(model), detect(accelerate(trained(), network='fp32')))
+
+
+@pytest.mark.parametrize('precision', TYPES)
+def test_a_torch_with_the_unsound_onednn_says_so_and_runs_stock_layers(precision, monkeypatch):
+    monkeypatch.setattr(network.onednn, '_IS_SOUND', False)
+    model = accelerate(trained('greedy_cascade_rcnn'))
+    expected = detect(model)
+    line, warns = prepare_network(model, precision)[-1]
+    assert warns and 'LRU_CACHE_CAPACITY=1' in line
+    with Calls() as calls:
+        assert_same(detect(model), expected)
+    maps = calls.inputs('conv')
+    assert len(maps) > 20 and all(x.is_contiguous() for x in maps)
+    assert not calls.inputs('mkldnn')
+    steps, (note,) = network_steps([precision], torch.device('cpu'))
+    assert not steps and 'LRU_CACHE_CAPACITY=1' in note
 
 
 @needs_bf16

@@ -57,6 +57,8 @@ _LEGEND = (
 def network_steps(names: Sequence[str], device: torch.device) -> tuple[list[Step], list[str]]:
     """Those of these values of `network` that the device has, and a note on any other."""
     steps = [step for step in (FP32, BF16) if step.network in names]
+    if steps and network.onednn.is_unsound(device):
+        return [], [f'`network` is left out: {network.onednn.UNSOUND}.']
     if BF16 in steps and not network.has_bf16(device):
         return steps[:-1], [f'{BF16.name} is left out: this device has no bf16 instructions.']
     return steps, []

@@ -1,5 +1,6 @@
 """The fused CPU ops that torch.compile calls, on channels-last maps."""
 
+import os
 from typing import Any
 
 import torch
@@ -8,6 +9,19 @@ from torch import Tensor, nn
 from .pages import large_empty
 
 ACTIVATIONS = {type(None): 'none', nn.ReLU: 'relu', nn.SiLU: 'swish', nn.Hardswish: 'hardswish'}
+
+# Before oneDNN 3.4, a channels-last kernel is built from freed memory if torch's cache of
+# descriptors outlasts oneDNN's cache of kernels. With one entry, each layer displaces the last.
+_IS_SOUND = torch.__version__ >= '2.4' or os.environ.get('LRU_CACHE_CAPACITY') == '1'
+UNSOUND = (
+    'on a CPU, torch before 2.4 can crash or go wrong on channels-last maps. '
+    'Upgrade it, or start Python with LRU_CACHE_CAPACITY=1'
+)
+
+
+def is_unsound(device: torch.device) -> bool:
+    """Whether the device's layers must be left as in stock."""
+    return not _IS_SOUND and device.type == 'cpu'
 
 
 def takes(device: torch.device, dtype: torch.dtype) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .. import network
 from ..swap import swap
-from . import pages, weights
+from . import onednn, pages, weights
 from .tensors import (
     AnyLayoutViews,
     autocast_type,
@@ -59,6 +59,8 @@ def stock_layers() -> contextlib.AbstractContextManager:
 def precision_lines(model: nn.Module, precision: str) -> list[tuple[str, bool]]:
     """A warning for the log, if `precision` is not what the model gets where it is now."""
     weight = weight_of(model)
+    if weight is not None and onednn.is_unsound(weight.device):
+        return [(f'network={precision!r} leaves the layers as in stock: {onednn.UNSOUND}', True)]
     if precision != 'bf16' or weight is None or _takes_bf16(weight):
         return []
     if weight.dtype != torch.float32:
@@ -73,7 +75,7 @@ class PreparedPart(nn.Module):
         plan, weight = self._network_plan, weight_of(self)
         if weight is None:
             return super().forward(*args, **kwargs)
-        if _is_recorded():
+        if _is_recorded() or onednn.is_unsound(weight.device):
             return super().forward(*_for_stock_layers(args, plan, weight), **kwargs)
         if self.training or torch.is_grad_enabled() or _running.get() == 'stock':
             pages.release()  # training needs the memory
