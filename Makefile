@@ -13,7 +13,7 @@ PYTHON ?= $(shell command -v python3.11 || echo python3)
 TORCH_INDEX ?=
 TORCH := $(shell grep -o 'torch==[0-9.]*' setup.cfg)
 # The part of `make test-hosts` that `make test` has time for.
-HOST_TESTS := each_model_gives_stock_results
+HOST_TESTS := each_model_gives_stock_results or test_released
 RUN := .venv/bin/python -m
 CONDA_CREATE = rm -rf $(@D) && \
 	micromamba create --yes --prefix '$(CURDIR)/$(@D)' --override-channels --channel conda-forge

@@ -1,4 +1,4 @@
-"""Describes the public interface as nested facts, and finds those that a later one has lost."""
+"""Describes the documented interface as nested facts, and finds those that a later one has lost."""
 
 import argparse
 import importlib
@@ -9,25 +9,42 @@ import runpy
 import sys
 import warnings
 from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import torch
 from mmdet import registry
-from mmengine import MODELS, Config
+from mmengine import Config
 
 import mmdet_asap
 
 from .runs import run_command
 
 ROOT = Path(mmdet_asap.__file__).resolve().parents[1]
-MODULES = ('', '.ops', '.models', '.rescoring', '.errors', '.demo')
+# What the manual shows, by module. Every other name may change freely.
+_NAMES = {
+    '': """ASAPHook ASAPNMS ASAPRPNHead MaxPoolNMS accelerate accelerated config
+        merge_results_by_nms two_scale""",
+    '.ops': """asap_nms batched_nms multiclass_nms neighbor_table nms paste_masks paste_masks_rle
+        roi_align rpn_proposals select soft_nms""",
+    '.stages': """BoxSettings CellCoder CornerCoder DeltaCoder DenseSettings DistanceCoder
+        DistributionCoder HostCoder dense_detections final_boxes per_image point_level read_rule""",
+    '.rescoring': 'attach_rescorer attach_thresholds',
+    '.export': 'load',
+    '.errors': 'InputError',
+    '.demo': 'checkpoint data_root',
+}
 _NAMED_IN_CONFIGS = ('mmdet_asap.engine.allow_list',)
-_OPS = ('rpn_proposals', 'select', 'nms', 'multiclass_nms', 'asap_nms')
-_BASES = 'ASAPError ValueError RuntimeError tuple ProposalNMS RPNHead Hook BaseModel'.split()
+# Those that a user's .pt2 file may hold.
+_OPS = """asap_nms box_detections dense_detections maxpool multiclass_nms nms paste_masks roi_align
+    rpn_proposals select""".split()
+_BASES = 'ValueError RPNHead Hook'.split()
+# The manual gives these all the flags of MMDetection's scripts.
+_AS_IN_MMDET = 'mmdet-asap test', 'mmdet-asap train'
 _VARIABLES = """MMDET_ASAP_CACHE MMDET_ASAP_CUDA XDG_CACHE_HOME CXX MAX_JOBS FORCE_CUDA CUDA_HOME
-    CUDA_PATH TORCH_CUDA_ARCH_LIST NNODES NODE_RANK MASTER_ADDR PORT PYTHON""".split()
+    TORCH_CUDA_ARCH_LIST NNODES NODE_RANK MASTER_ADDR PORT PYTHON""".split()
 _DEMANDS = ('required', 'choices')  # unlike other facts, these break a caller by appearing
 
 
@@ -51,46 +68,55 @@ def breaks(old, new, path=''):
     return lines
 
 
+def in_manual(facts):
+    """Drops the commands, flags, choices and settings that no user page shows."""
+    pages = [ROOT / 'README.md', *ROOT.glob('docs/*.md'), *ROOT.glob('examples/*/*.*')]
+    text = ' '.join(page.read_text('utf-8') for page in pages if page.name != 'how-it-works.md')
+    words = set(re.findall(r'[\w-]+', text))
+
+    def shown(arguments):
+        return {
+            key: own
+            for key, own in arguments.items()
+            if key in words or key.startswith('argument') or own.get('required') or key == '**'
+        }
+
+    for name, own in facts['names'].items():
+        if name.startswith('mmdet_asap.stages.') and '()' in own:
+            own['()'] = shown(own['()'])
+    commands = facts['commands']
+    commands['make'] = [target for target in commands['make'] if f'make {target}' in text]
+    commands['scripts'] = [script for script in commands['scripts'] if script in text]
+    for name, own in list(commands.items()):
+        if name.startswith('tools/') and name not in text:
+            del commands[name]
+        elif isinstance(own, dict) and 'runs' not in own and name not in _AS_IN_MMDET:
+            commands[name] = shown(own)
+    return facts
+
+
 def public_objects():
+    """One that is gone is left out."""
     found = {}
-    for module in (importlib.import_module(f'mmdet_asap{name}') for name in MODULES):
-        for name in getattr(module, '__all__', None) or dir(module):
-            if not name.startswith('_') and _is_ours(getattr(module, name)):
-                found[f'{module.__name__}.{name}'] = getattr(module, name)
+    for suffix, own in _NAMES.items():
+        module = importlib.import_module(f'mmdet_asap{suffix}')
+        present = (name for name in own.split() if hasattr(module, name))
+        found.update({f'{module.__name__}.{name}': getattr(module, name) for name in present})
     return found
 
 
-def _is_ours(value):
-    return getattr(value, '__module__', '').startswith('mmdet_asap')
-
-
-def names(inherited=True):
-    """Without `inherited`, a class lacks the members that other packages give it."""
-    found = {path: describe(value, inherited) for path, value in public_objects().items()}
-    table = mmdet_asap.ops.neighbor_table([[-4, -4, 4, 4]], 8, 0.3)
-    methods = 'ProposalNMS', 'ASAPNMS', 'MaxPoolNMS'
-    instances = {f'.models.{name}': getattr(mmdet_asap.models, name)() for name in methods}
-    instances.update({'.ops.NeighborTable': table, '.ASAPHook': mmdet_asap.ASAPHook()})
-    for path, instance in instances.items():
-        visible = dir(instance) if inherited else vars(instance)
-        found[f'mmdet_asap{path}']['attributes'] = [name for name in visible if name[0] != '_']
-    found['mmdet_asap.__version__'] = type(mmdet_asap.__version__).__name__
+def names():
+    found = {path: describe(value) for path, value in public_objects().items()}
     found['modules'] = [importlib.import_module(name).__name__ for name in _NAMED_IN_CONFIGS]
     return found
 
 
-def describe(value, inherited=True):
+def describe(value):
+    """Of a class, the manual shows only how to make one, and what it is a kind of."""
     if not isinstance(value, type):
-        return _parameters(value) if callable(value) else repr(value)
+        return _parameters(value)
     facts = {'bases': [base.__name__ for base in value.__mro__[1:] if base.__name__ in _BASES]}
-    if issubclass(value, tuple):  # one more field would break unpacking
-        return {**facts, 'fields': ', '.join(value._fields)}
-    if not issubclass(value, Exception):
-        facts['()'] = _parameters(value.__init__)
-        owners = [base for base in value.__mro__ if inherited or _is_ours(base)]
-        members = {name for base in owners for name in vars(base) if name[0] != '_'}
-        facts.update({f'.{name}': describe(getattr(value, name)) for name in sorted(members)})
-    return facts
+    return facts if issubclass(value, Exception) else {**facts, '()': _parameters(value)}
 
 
 def _parameters(function):
@@ -107,8 +133,13 @@ def _parameters(function):
         if parameter.default is parameter.empty:
             own['required'] = True
         else:
-            own['default'] = repr(parameter.default)
+            own['default'] = _shown(parameter.default)
     return facts
+
+
+def _shown(default):
+    """The name of a function, and the fields of a coder, are no part of the interface."""
+    return type(default).__name__ if callable(default) or is_dataclass(default) else repr(default)
 
 
 def schemas():
@@ -135,7 +166,7 @@ def registries():
     homes = {'mmdet.MODELS': registry.MODELS, 'mmdet.HOOKS': registry.HOOKS}
     return {
         label: sorted(name for name, value in home.module_dict.items() if value in public)
-        for label, home in {**homes, 'mmengine.MODELS': MODELS}.items()
+        for label, home in homes.items()
     }
 
 

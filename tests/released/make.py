@@ -1,102 +1,174 @@
-"""Writes stored/ with the released code. Its files are never remade to let a change pass.
+"""Writes the latest release's folder in stored/. Its files are never remade to let a change pass.
 
-git worktree add ../released 5bc62d6
+git worktree add ../released 31329ec
 cd tests && PYTHONPATH=../../released python -m released.make
+
+The files of the release before it came from this script as it was in 31329ec.
 """
 
 import io
 import json
-import lzma
-import os
-import subprocess
+import re
+import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
+import cv2
 import numpy as np
+import onnx
 import torch
-import yaml
+from mmcv.transforms import Compose
+from mmengine import Config
 from mmengine.registry import init_default_scope
 
 import mmdet_asap
-from mmdet_asap import ops
+from mmdet_asap import stages
 
 from . import interface, runs, subjects
-from .runs import STORED
-
-RELEASE = '5bc62d6'
-
-
-def main():
-    describe = ['git', 'describe', '--always', '--dirty', '--abbrev=7', '--exclude=*']
-    commit = subprocess.check_output(describe, cwd=interface.ROOT, text=True).strip()
-    if commit != RELEASE:
-        raise SystemExit(f'{mmdet_asap.__file__} is at {commit}: put {RELEASE} on PYTHONPATH.')
-    os.chdir(STORED)  # a model keeps its rescorer's path
-    init_default_scope('mmdet')
-    with tempfile.TemporaryDirectory() as folder:
-        store_rescorers(Path(folder))
-    store_models()
-    store_objects()
-    store_interface()
+from .recorded import LATEST, as_rows, assert_same
+from .recording import (
+    compress,
+    save,
+    settled,
+    start,
+    store_pickles,
+    thresholds_for,
+    write,
+    write_results,
+)
 
 
-def store_rescorers(folder):
-    random, ids = np.random.RandomState(0), list(subjects.CATEGORIES)
-    detections = [
-        dict(
-            image_id=1 + number % 2,
-            category_id=ids[number % 3],
-            bbox=random.randint(20, 50, 4).tolist(),
-            score=round(random.rand(), 2),
-        )
-        for number in range(12)
-    ]
-    annotations = dict(
-        images=[dict(id=key, file_name=f'{key}.jpg', width=150, height=100) for key in (1, 2)],
-        categories=[dict(id=key, name=name) for key, name in subjects.CATEGORIES.items()],
-        annotations=[],
-    )
-    Path('detections.json').write_text(json.dumps(detections) + '\n')
-    Path('annotations.json').write_text(json.dumps(annotations) + '\n')
-    for name in subjects.RESCORERS:
-        subjects.save_rescorer(name)
-    scores = {name: runs.rescored(name, folder) for name in subjects.RESCORERS}
-    _write('rescorers', {name: np.round(own, 6).tolist() for name, own in scores.items()})
+def store_models(folder):
+    store_pickles(subjects.subjects(), runs.detections, 'models')
 
 
-def store_models():
+def store_exported(folder):
+    for number, picture in enumerate(runs.pictures()):
+        cv2.imwrite(str(folder / f'{number}.png'), picture)
+    resize = dict(type='Resize', scale=(96, 64), keep_ratio=True)
+    pad = dict(type='Pad', size=(96, 96), pad_val=dict(img=114))
+    kinds = {
+        'masks': (
+            subjects.mask_rcnn(),
+            dict(gamma=0.6, rescorer='pairwise.pth', sort_rescored=True),
+            [resize],
+        ),
+        'padded_unsorted': (
+            subjects.one_stage(),
+            dict(rescorer='bigru_attention.pth'),
+            [resize, pad],
+        ),
+    }
     results = {}
-    for name, subject in subjects.subjects().items():
-        images = runs.detections(subject)  # before it is saved, to fill its caches
-        _save(name, subject)
-        runs.assert_same(runs.detections(subject, jitter=2e-5), images)  # no close call decides
-        results[name] = [rows.double().round(decimals=5).tolist() for rows in images]
-    _write('models', results)
+    for name, (model, options, steps) in kinds.items():
+        scaling = dict(model['data_preprocessor'], mean=[128] * 3, std=[64] * 3, bgr_to_rgb=True)
+        model = subjects.accelerated(dict(model, data_preprocessor=scaling), **options)
+        steps = [*steps, dict(type='PackDetInputs')]
+        inputs = _export_inputs(model, steps, folder)
+        for suffix in ('pt2', 'onnx'):
+            path = folder / f'{name}.{suffix}'
+            runs.run_command('export', *inputs, '--images', folder, '--out', path)
+            results[path.name] = runs.exported_detections(mmdet_asap.export.load(path))
+            path.write_bytes(_blank_pt2(path) if suffix == 'pt2' else _blank_onnx(path))
+            assert_same(runs.exported_detections(mmdet_asap.export.load(path)), results[path.name])
+            compress(path.name, path.read_bytes())
+    write_results('exported', results)
 
 
-def store_objects():
+def _export_inputs(model, steps, folder):
+    """The files of a config and of its checkpoint."""
+    built, images = settled(
+        lambda: subjects.build(model), lambda own, jitter=0.0: _piped(own, steps, jitter)
+    )
+    meta = dict(dataset_meta=dict(classes=tuple(subjects.CATEGORIES.values())))
+    torch.save(dict(state_dict=built.state_dict(), meta=meta), folder / 'weights.pth')
+    dataset = dict(type='CocoDataset', pipeline=[dict(type='LoadImageFromFile'), *steps])
+    # Behind a Pad the release rescores by the padded size, and its check would notice thresholds.
+    if all(step['type'] != 'Pad' for step in steps):
+        model = dict(model, final_score_thr=thresholds_for(images))
+    cfg = dict(default_scope='mmdet', model=model, test_dataloader=dict(dataset=dataset))
+    Config(cfg).dump(folder / 'config.py')
+    return folder / 'config.py', folder / 'weights.pth'
+
+
+@torch.no_grad()
+def _piped(model, steps, jitter):
+    images = []
+    for picture in runs.pictures():
+        data = Compose(steps)(dict(img=picture, ori_shape=picture.shape[:2]))
+        pixels = data['inputs'].float()
+        batch = dict(
+            inputs=[pixels + 64 * jitter * pixels.sin()], data_samples=[data['data_samples']]
+        )
+        own = model.test_step(batch)[0].pred_instances
+        images.append(as_rows(own.bboxes, own.scores, own.labels, own.get('masks')))
+    return images
+
+
+def _blank_onnx(path):
+    """The nodes inside its loops keep their stack traces."""
+
+    def blank(graph):
+        for node in graph.node:
+            del node.metadata_props[:]
+            for attribute in node.attribute:
+                blank(attribute.g)
+
+    model = onnx.load(path)
+    blank(model.graph)
+    return model.SerializeToString()
+
+
+def _blank_pt2(path):
+    """A program's stack traces name the files of the machine that exported it."""
+    stream = io.BytesIO()
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(stream, 'w') as new:
+        for name in old.namelist():
+            data = old.read(name)
+            if name.endswith('.json'):
+                data = re.sub(rb'("stack_trace": ?)"(?:[^"\\]|\\.)*"', rb'\1""', data)
+            new.writestr(name, data)
+    return stream.getvalue()
+
+
+def store_thresholds(folder):
+    coco = json.loads(Path('annotations.json').read_text())
+    found = json.loads(Path('detections.json').read_text())
+    for number in (0, 1, 2, 4, 6, 9, 11):
+        entry = {key: found[number][key] for key in ('image_id', 'category_id', 'bbox')}
+        area = entry['bbox'][2] * entry['bbox'][3]
+        coco['annotations'].append(dict(entry, id=number + 1, area=area, iscrowd=0))
+    (LATEST / 'objects.json').write_text(json.dumps(coco) + '\n')
+    (LATEST / 'thresholds.json').write_text(runs.chosen_thresholds(folder))
+
+
+def store_objects(folder):
     """What a user's own pickle may hold: a config or partial names classes and functions."""
     public = interface.public_objects()
-    instances = {
-        'mmdet_asap.ASAPHook': dict(gamma=0.4),
+    arguments = {
         'mmdet_asap.ASAPNMS': dict(iou_threshold=0.6, gamma=0.4, strided_above=3),
         'mmdet_asap.MaxPoolNMS': dict(alpha=0.5, multi_scale=True),
-        'mmdet_asap.models.ProposalNMS': dict(iou_threshold=0.6),
+        'mmdet_asap.stages.DeltaCoder': dict(stds=(0.1, 0.1, 0.2, 0.2)),
+        'mmdet_asap.stages.DistributionCoder': dict(steps=torch.ones(1)),
+        'mmdet_asap.stages.CornerCoder': {},
+        'mmdet_asap.stages.CellCoder': {},
+        'mmdet_asap.stages.HostCoder': dict(function=torch.addcmul),
     }
-    for kind in (ops.Proposals, ops.Selection):
-        fields = {name: torch.tensor(number) for number, name in enumerate(kind._fields)}
-        instances[f'mmdet_asap.ops.{kind.__name__}'] = fields
-    made = {path: (public[path](**values), values) for path, values in instances.items()}
-    _save('objects', dict(public=public, instances=made))
+    made = {path: (public[path](**values), values) for path, values in arguments.items()}
+    hook = mmdet_asap.ASAPHook(
+        network='fp32', rescorer='pairwise.pth', sort_rescored=True, final_score_thr=0.1
+    )
+    found = mmdet_asap.export.Found(*np.arange(4.0)[:, None])
+    padded = stages.Detections(*torch.arange(len(stages.Detections._fields)))
+    save('objects', dict(public=public, instances=made, hook=hook, found=found, padded=padded))
 
 
-def store_interface():
-    facts = {name: part() for name, part in interface.PARTS.items()}
-    facts['names'] = interface.names(inherited=False)
-    _write('interface', json.loads(json.dumps(facts)))  # without shared parts, so without aliases
-    seen = {}
+def store_interface(folder):
+    facts = interface.in_manual({name: part() for name, part in interface.PARTS.items()})
+    write('interface', json.loads(json.dumps(facts)))  # without shared parts, so without aliases
     sections = {name: interface.model_section(name) for name in interface.config_names()}
-    _write('configs', _shared(sections, seen))
+    write('configs', _shared(sections, {}))
 
 
 def _shared(value, seen):
@@ -108,16 +180,9 @@ def _shared(value, seen):
     return seen.setdefault(repr(value), {key: _shared(item, seen) for key, item in value.items()})
 
 
-def _save(name, subject):
-    stream = io.BytesIO()
-    torch.save(subject, stream)
-    Path(f'{name}.pt.xz').write_bytes(lzma.compress(stream.getvalue()))
-
-
-def _write(name, content):
-    text = yaml.safe_dump(content, default_flow_style=None, sort_keys=False, width=100)
-    Path(f'{name}.yaml').write_text(f'# Written by ../make.py with commit {RELEASE}.\n{text}')
-
-
 if __name__ == '__main__':
-    main()
+    start()
+    init_default_scope('mmdet')
+    for part in sys.argv[1:] or ('models', 'exported', 'thresholds', 'objects', 'interface'):
+        with tempfile.TemporaryDirectory() as scratch:
+            globals()[f'store_{part}'](Path(scratch))

@@ -1,28 +1,41 @@
-"""What was released stays: names, arguments, flags and configs may only be added."""
+"""What the released manual shows stays: names, arguments, flags and configs may only be added."""
 
 import argparse
-from collections import namedtuple
 
-import mmengine
 import pytest
 import torch
 
 from tests.released import interface
 from tests.released.interface import breaks, describe, describe_command, describe_op
-from tests.released.runs import STORED
+from tests.released.recorded import read
 
-RELEASED = mmengine.load(STORED / 'interface.yaml')
-CONFIGS = mmengine.load(STORED / 'configs.yaml')
+# Each deliberate break: how its lines start in the failure of the test below, and words of its
+# entry under "Upgrading" in CHANGELOG.md. For example:
+#     'commands/mmdet-asap export: --size is gone': '`export --size` is now',
+DELIBERATE = {}
+
+RELEASED = {**read('interface'), 'configs': read('configs')}
+
+
+def losses(part):
+    if part != 'configs':
+        return breaks(RELEASED[part], interface.PARTS[part](), part)
+    old, names = RELEASED[part], interface.config_names()
+    return [
+        f'configs: {name} {"has another model" if name in names else "is gone"}'
+        for name in old
+        if name not in names or interface.model_section(name) != old[name]
+    ]
 
 
 @pytest.mark.parametrize('part', RELEASED)
-def test_nothing_released_is_lost(part):
-    assert breaks(RELEASED[part], interface.PARTS[part]()) == []
-
-
-@pytest.mark.parametrize('name', CONFIGS)
-def test_a_released_config_has_the_same_model(name):
-    assert interface.model_section(name) == CONFIGS[name]
+def test_nothing_released_is_lost_but_on_purpose(part):
+    lines = losses(part)
+    assert [line for line in lines if not line.startswith(tuple(DELIBERATE))] == []
+    changelog = ' '.join((interface.ROOT / 'CHANGELOG.md').read_text('utf-8').split())
+    for start, entry in DELIBERATE.items():
+        assert entry in changelog.partition('Upgrading')[2]
+        assert not start.startswith(part) or any(line.startswith(start) for line in lines)
 
 
 @pytest.mark.parametrize(
@@ -51,12 +64,9 @@ def kind(*bases, **members):
 @pytest.mark.parametrize(
     ('old', 'new', 'loss'),
     [
-        (kind(a=1), kind(a=1, run=lambda self, x: 0), None),
-        (kind(run=lambda self: 0), kind(go=lambda self: 0), '.run is gone'),
-        (kind(a=1), kind(a=2), '1 became 2'),
+        (kind(__init__=lambda self, a: None), kind(__init__=lambda self, a, b=1: None), None),
+        (kind(__init__=lambda self, a: None), kind(__init__=lambda self, b: None), 'a is gone'),
         (kind(ValueError), kind(Exception), 'ValueError is gone'),
-        (namedtuple('Pair', 'a b'), namedtuple('Pair', 'b a'), 'a, b became b, a'),
-        (namedtuple('Pair', 'a b'), namedtuple('Pair', 'a b c'), 'a, b became a, b, c'),
     ],
 )
 def test_a_changed_class_is_judged(old, new, loss):

@@ -1,4 +1,4 @@
-# Written by ../make.py with commit 5bc62d6.
+# Written with commit 31329ec.
 _base_/safe_checkpoints.py: null
 asap_cascade_mask_rcnn.py:
   type: mmdet_asap.accelerated
@@ -147,7 +147,7 @@ asap_cascade_mask_rcnn.py:
 asap_cascade_mask_rcnn_r101.py:
   type: mmdet_asap.accelerated
   data_preprocessor: *id004
-  backbone: &id024
+  backbone: &id027
     type: ResNet
     depth: 101
     num_stages: 4
@@ -174,7 +174,7 @@ asap_cascade_rcnn.py:
   backbone: *id011
   neck: *id006
   rpn_head: *id007
-  roi_head: &id025
+  roi_head: &id024
     type: CascadeRoIHead
     num_stages: 3
     stage_loss_weights: [1, 0.5, 0.25]
@@ -183,7 +183,7 @@ asap_cascade_rcnn.py:
     - *id013
     - *id014
     - *id015
-  train_cfg: &id026
+  train_cfg: &id025
     rpn: *id016
     rpn_proposal: *id017
     rcnn:
@@ -200,22 +200,44 @@ asap_cascade_rcnn.py:
       sampler: *id003
       pos_weight: -1
       debug: false
-  test_cfg: &id027
+  test_cfg: &id026
     rpn: *id021
     rcnn: &id055
       score_thr: 0.05
       nms: *id022
       max_per_img: 100
   base_type: CascadeRCNN
+asap_cascade_rcnn_bf16.py:
+  type: mmdet_asap.accelerated
+  data_preprocessor: *id023
+  backbone: *id011
+  neck: *id006
+  rpn_head: *id007
+  roi_head: *id024
+  train_cfg: *id025
+  test_cfg: *id026
+  base_type: CascadeRCNN
+  network: bf16
+asap_cascade_rcnn_fp32.py:
+  type: mmdet_asap.accelerated
+  data_preprocessor: *id023
+  backbone: *id011
+  neck: *id006
+  rpn_head: *id007
+  roi_head: *id024
+  train_cfg: *id025
+  test_cfg: *id026
+  base_type: CascadeRCNN
+  network: fp32
 asap_cascade_rcnn_r101.py:
   type: mmdet_asap.accelerated
   data_preprocessor: *id023
-  backbone: *id024
+  backbone: *id027
   neck: *id006
   rpn_head: *id007
-  roi_head: *id025
-  train_cfg: *id026
-  test_cfg: *id027
+  roi_head: *id024
+  train_cfg: *id025
+  test_cfg: *id026
   base_type: CascadeRCNN
 asap_faster_rcnn.py:
   type: mmdet_asap.accelerated
@@ -256,17 +278,39 @@ asap_faster_rcnn.py:
       nms: *id035
       min_bbox_size: 0
     rcnn: *id036
-  test_cfg: *id027
+  test_cfg: *id026
   base_type: FasterRCNN
-asap_faster_rcnn_r101.py:
+asap_faster_rcnn_bf16.py:
   type: mmdet_asap.accelerated
   data_preprocessor: *id023
-  backbone: *id024
+  backbone: *id011
   neck: *id006
   rpn_head: *id037
   roi_head: *id038
   train_cfg: *id039
-  test_cfg: *id027
+  test_cfg: *id026
+  base_type: FasterRCNN
+  network: bf16
+asap_faster_rcnn_fp32.py:
+  type: mmdet_asap.accelerated
+  data_preprocessor: *id023
+  backbone: *id011
+  neck: *id006
+  rpn_head: *id037
+  roi_head: *id038
+  train_cfg: *id039
+  test_cfg: *id026
+  base_type: FasterRCNN
+  network: fp32
+asap_faster_rcnn_r101.py:
+  type: mmdet_asap.accelerated
+  data_preprocessor: *id023
+  backbone: *id027
+  neck: *id006
+  rpn_head: *id037
+  roi_head: *id038
+  train_cfg: *id039
+  test_cfg: *id026
   base_type: FasterRCNN
 asap_faster_rcnn_soft_nms.py:
   type: mmdet_asap.accelerated
@@ -303,7 +347,7 @@ asap_faster_rcnn_voc.py:
       loss_cls: *id001
       loss_bbox: *id032
   train_cfg: *id039
-  test_cfg: *id027
+  test_cfg: *id026
   base_type: FasterRCNN
 asap_rpn_15_anchors.py:
   type: RPN
@@ -444,7 +488,7 @@ demo/asap_cascade_rcnn.py:
       sampler: *id045
       pos_weight: -1
       debug: false
-  test_cfg: *id027
+  test_cfg: *id026
   base_type: CascadeRCNN
 demo/asap_faster_rcnn.py:
   type: mmdet_asap.accelerated
@@ -476,7 +520,7 @@ demo/asap_faster_rcnn.py:
     rpn: *id050
     rpn_proposal: *id051
     rcnn: *id052
-  test_cfg: *id027
+  test_cfg: *id026
   base_type: FasterRCNN
 demo/fast_retinanet.py:
   type: mmdet_asap.accelerated
@@ -596,7 +640,7 @@ fast_retinanet.py:
 fast_retinanet_r101.py:
   type: mmdet_asap.accelerated
   data_preprocessor: *id023
-  backbone: *id024
+  backbone: *id027
   neck: *id064
   bbox_head: *id065
   train_cfg: *id061
@@ -623,7 +667,7 @@ greedy_cascade_mask_rcnn.py:
 greedy_cascade_mask_rcnn_r101.py:
   type: CascadeRCNN
   data_preprocessor: *id004
-  backbone: *id024
+  backbone: *id027
   neck: *id006
   rpn_head: *id068
   roi_head: *id008
@@ -635,17 +679,17 @@ greedy_cascade_rcnn.py:
   backbone: *id011
   neck: *id006
   rpn_head: *id068
-  roi_head: *id025
-  train_cfg: *id026
+  roi_head: *id024
+  train_cfg: *id025
   test_cfg: *id058
 greedy_cascade_rcnn_r101.py:
   type: CascadeRCNN
   data_preprocessor: *id023
-  backbone: *id024
+  backbone: *id027
   neck: *id006
   rpn_head: *id068
-  roi_head: *id025
-  train_cfg: *id026
+  roi_head: *id024
+  train_cfg: *id025
   test_cfg: *id058
 greedy_faster_rcnn.py:
   type: FasterRCNN
@@ -666,7 +710,7 @@ greedy_faster_rcnn.py:
 greedy_faster_rcnn_r101.py:
   type: FasterRCNN
   data_preprocessor: *id023
-  backbone: *id024
+  backbone: *id027
   neck: *id006
   rpn_head: *id070
   roi_head: *id038
@@ -744,7 +788,7 @@ retinanet.py:
 retinanet_r101.py:
   type: RetinaNet
   data_preprocessor: *id023
-  backbone: *id024
+  backbone: *id027
   neck: *id064
   bbox_head: *id065
   train_cfg: *id061
@@ -757,7 +801,7 @@ two_scale/asap_faster_rcnn.py:
   rpn_head: *id037
   roi_head: *id038
   train_cfg: *id039
-  test_cfg: *id027
+  test_cfg: *id026
   base_type: FasterRCNN
   detector_type: mmdet_asap.accelerated
 two_scale/asap_faster_rcnn_15_anchors.py:
