@@ -10,11 +10,13 @@ import pytest
 import torch
 
 from mmdet_asap.ops import nms, paste_masks, roi_align, rpn_proposals, soft_nms
+from mmdet_asap.ops.checksum import checksum
 from mmdet_asap.ops.runtime import build, toolchain
 from tests.kernels.fuzzing import KERNELS, NATIVE, SETS
 from tests.ops import inputs
 
 PROPERTIES = [
+    'tests/ops/test_checksum.py::test_it_equals_the_reference',
     'tests/ops/test_proposals.py',
     'tests/ops/test_selection.py',
     'tests/ops/test_greedy.py::test_nms_at_every_edge_size',
@@ -39,6 +41,7 @@ def digest():
         for tensor in (roi_align(own, rois, 4), paste_masks(own[0], boxes, (150, 201))):
             assert tensor.any()
             result.update(tensor.numpy().tobytes())
+    result.update(str(checksum([maps, maps.half(), boxes])).encode())
     return result.hexdigest()
 
 

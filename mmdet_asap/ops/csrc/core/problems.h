@@ -45,7 +45,8 @@ struct RpnProblem {
   int32_t limit;  // rows of output per image
   Coder coder;
   float iou_threshold, min_size;
-  const Frame* frames;  // (batch), in host memory
+  bool frames_on_host;
+  const Frame* frames;  // (batch)
   Box* boxes;           // (batch, limit)
   float* scores;        // (batch, limit)
   int64_t* anchors;     // (batch, limit)

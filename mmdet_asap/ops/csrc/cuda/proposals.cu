@@ -7,7 +7,7 @@
 namespace asap::cuda {
 namespace {
 
-// Frames travel as kernel parameters: a copy from host memory could not be captured in a graph.
+// Frames on the host travel as kernel parameters: a graph could not capture a copy of them.
 constexpr int kImagesPerLaunch = 64;
 
 struct AnchoredBoxes {
@@ -69,8 +69,9 @@ __global__ void __launch_bounds__(kPlainBlock) decode_candidates(ASAP_PLAN Decod
     const uint32_t rank = uint32_t(i % places) - ranked.places.starts[level];
     if (rank >= ranked.counts[image * levels + level]) continue;
     const Key key = ranked.keys[ranked.start(image, level) + rank];
-    const Anchored entry =
-        decode_anchor(plan.problem, plan.frames[i / places], image, level, key_index(key));
+    const Frame frame =
+        plan.problem.frames_on_host ? plan.frames[i / places] : plan.problem.frames[image];
+    const Anchored entry = decode_anchor(plan.problem, frame, image, level, key_index(key));
     const int64_t place =
         image * plan.merged.room + rank + better_elsewhere(ranked, levels, image, level, key);
     plan.merged.keys[place] = key;
@@ -121,7 +122,9 @@ void rpn_proposals(const RpnProblem& problem, Queue& queue) {
   DecodePlan plan{problem, rank(scores, queue), merged, input.entries, 0, 0, {}};
   for (; plan.first_image < batch; plan.first_image += plan.images) {
     plan.images = lesser(problem.batch - plan.first_image, kImagesPerLaunch);
-    std::copy_n(problem.frames + plan.first_image, plan.images, plan.frames);
+    if (problem.frames_on_host) {
+      std::copy_n(problem.frames + plan.first_image, plan.images, plan.frames);
+    }
     launch(decode_candidates, int64_t(plan.images) * plan.ranked.places.total(), plan, queue);
   }
   const Output out{reinterpret_cast<float*>(problem.boxes),

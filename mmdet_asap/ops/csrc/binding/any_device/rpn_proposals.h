@@ -24,10 +24,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> rpn_proposals(TensorList logits, Tens
                     logits.size(), " score maps and ", deltas.size(), " box maps for anchors on ",
                     tables.size(), " levels: give the anchor generator one stride for each map.");
   check_fraction("iou_threshold", iou_threshold);
-  // The kernels take frames from the host's memory.
-  const Tensor rows = frame_rows ? frame_rows->to(at::kCPU, at::kDouble).contiguous() : Tensor();
-  if (frame_rows) frames = Floats(rows.data_ptr<double>(), rows.numel());
-  const int64_t batch = problem.batch = int32_t(frames.size() / 5);
+  const int64_t batch = problem.batch =
+      checked_size((frame_rows ? frame_rows->numel() : int64_t(frames.size())) / 5);
 
   Arguments arguments(logits[0]);
   int64_t anchors = 0, candidates = 0;
@@ -53,8 +51,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> rpn_proposals(TensorList logits, Tens
   problem.iou_threshold = float(iou_threshold);
   problem.min_size = least_size(min_size);
   c10::SmallVector<Frame, 8> image_frames;
-  for (int64_t i = 0; i < batch; ++i) image_frames.push_back(make_frame(frames.slice(5 * i, 5)));
-  problem.frames = image_frames.data();
+  problem.frames_on_host = !frame_rows;
+  if (frame_rows) {
+    problem.frames = arguments.dense<Frame>(*frame_rows, at::kFloat);
+  } else {
+    for (int64_t i = 0; i < batch; ++i) image_frames.push_back(make_frame(frames.slice(5 * i, 5)));
+    problem.frames = image_frames.data();
+  }
 
   const Tensor boxes = arguments.empty({batch, limit, 4}, at::kFloat);
   const Tensor scores = arguments.empty({batch, limit}, at::kFloat);

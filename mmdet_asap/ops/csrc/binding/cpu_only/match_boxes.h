@@ -1,4 +1,4 @@
-// See ops/matching.py.
+// See ops/greedy.py.
 #pragma once
 
 #include "binding/any_device/nms.h"
