@@ -24,3 +24,7 @@ __all__ = [
     'select',
     'soft_nms',
 ]
+
+# Pickles then name this package, and not a file that may move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

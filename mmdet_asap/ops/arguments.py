@@ -16,7 +16,7 @@ MAX_CANDIDATES = 2**31 - 1  # core/problems.h's kMaxCandidates
 
 
 def as_number(name: str, value: Any) -> float:
-    """Of a Python or numpy number, or a tensor of one element."""
+    """Converts a Python or numpy number, or a tensor of one element, to a float."""
     if type(value) is float:
         return value
     if not isinstance(value, str | bytes):
@@ -37,7 +37,7 @@ def as_whole(name: str, value: Any) -> int:
 
 
 def as_limit(name: str, value: Any) -> int:
-    """A count, or -1 for None and for a count that no input reaches."""
+    """Converts a limit to an int. None, and a count that no input reaches, become -1."""
     if type(value) is int and -1 <= value <= MAX_CANDIDATES:
         return value
     if value is None or abs(as_number(name, value)) > MAX_CANDIDATES:
@@ -80,7 +80,10 @@ def check_size(name: str, candidates: int) -> None:
 
 
 def as_tensor(name: str, value: Any, like: Tensor | None = None, width: int = 1) -> Tensor:
-    """A numpy array or a list goes to the device of `like`. A candidate has `width` numbers."""
+    """Converts a numpy array or a list to a tensor on the device of `like`.
+
+    `width` is how many numbers make one candidate, such as 4 for a box.
+    """
     if isinstance(value, Tensor):
         return value
     import numpy as np  # torch does not require it, so tensors must do without
@@ -92,20 +95,29 @@ def as_tensor(name: str, value: Any, like: Tensor | None = None, width: int = 1)
     if array.dtype.kind not in 'biuf' or not array.ndim:
         raise InputError(f'{name} is {_shown(value)}: pass a tensor or an array of numbers.')
     check_size(name, array.size // width)
+    if array.shape == (0,) and width > 1:  # an empty list has no columns
+        array = array.reshape(0, width)
     # The copy also takes care of negative strides, byte order and read-only arrays.
     tensor = torch.from_numpy(array.astype(np.float32 if array.dtype.kind == 'f' else np.int64))
-    return tensor if like is None else tensor.to(like.device)
+    return tensor if like is None else to_device(tensor, like)
+
+
+def to_device(tensor: Tensor, like: Tensor) -> Tensor:
+    """Moves a tensor to the device of `like`. A plain copy to a GPU would wait for its queue."""
+    if tensor.device == like.device:
+        return tensor
+    return tensor.to(like.device, non_blocking=like.is_cuda)
 
 
 def one_per_box(name: str, value: Any, boxes: Tensor) -> Tensor:
-    """(N,) from (N,) or (N, 1). The binding refuses other shapes."""
+    """Converts (N,) or (N, 1) values to an (N,) tensor. The binding refuses other shapes."""
     tensor = as_tensor(name, value, boxes)
     return tensor[:, 0] if tensor.shape[1:] == (1,) else tensor
 
 
 def as_levels(name: str, maps: Any, noun: str = 'maps') -> Sequence[Tensor]:
-    """A map for each level. A bare map is one level."""
-    if not isinstance(maps, list | tuple):
+    """Converts maps to a list with a tensor for each level. A bare map is one level."""
+    if not isinstance(maps, (list, tuple)):
         return [as_tensor(name, maps)]
     if not maps:
         raise InputError(f'Got no {noun} in {name}: pass one for each level.')

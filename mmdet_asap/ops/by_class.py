@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .arguments import check_threshold
+from .arguments import check_threshold, to_device
 
 Threshold = float | tuple[float, ...]
 
 
 def is_by_class(value: Any) -> bool:
-    """An array of one element is a number, as it is everywhere in the ops."""
+    """Whether a threshold has a value for each class. An array of one element is a number."""
     return isinstance(value, list | tuple) or math.prod(getattr(value, 'shape', ())) != 1
 
 
@@ -30,7 +30,7 @@ def read_threshold(
 
 
 def least_and_each(threshold: Threshold) -> tuple[float, tuple[float, ...]]:
-    """As the compiled ops take it. One value for all has no tuple."""
+    """The smallest value, and each class's own (empty if they share one), as the ops take them."""
     return (min(threshold), threshold) if isinstance(threshold, tuple) else (threshold, ())
 
 
@@ -43,7 +43,7 @@ def check_count(name: str, threshold: Threshold, classes: int) -> None:
 
 
 def check_labels(name: str, values: tuple[float, ...], labels: Tensor) -> None:
-    """For an op that is not told how many classes there are. This waits for the device."""
+    """Raises InputError unless each label has a value. This waits for the device."""
     if labels.numel():
         low, high = torch.stack(labels.aminmax()).tolist()
         if low < 0 or high >= len(values):
@@ -54,8 +54,8 @@ def check_labels(name: str, values: tuple[float, ...], labels: Tensor) -> None:
 
 
 def as_column(values: tuple[float, ...], like: Tensor) -> Tensor:
-    """(C,) in fp32, in which the kernels compare."""
-    return torch.tensor(values, dtype=torch.float32, device=like.device)
+    """The values as a (C,) tensor beside `like`, in fp32, in which the kernels compare."""
+    return to_device(torch.tensor(values, dtype=torch.float32, device='cpu'), like)
 
 
 def only_above(scores: Tensor, thresholds: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ def checksum(tensors: Sequence[Tensor]) -> int:
     """
     if not tensors:
         return 0
-    result = _checksum(tensors[0], tensors)
+    result = _checksum(tensors=tensors)
     if not result.is_cpu:  # cheaper than asking each tensor
         _check_devices(tensors)
     return int(result)

@@ -1,13 +1,14 @@
-"""A coder's settings and the images' sizes, as the kernels take them."""
+"""The arguments with which a kernel decodes boxes: a coder's settings, and the images' sizes."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import InputError
+from .arguments import as_numbers, to_device
+from .runtime.dispatch import can_read
 
 MAX_LOG_RATIO = abs(math.log(16 / 1000))  # DeltaXYWHBBoxCoder's wh_ratio_clip
 LOG_RATIO_RANGE = -MAX_LOG_RATIO, MAX_LOG_RATIO
@@ -15,52 +16,56 @@ LOG_RATIO_RANGE = -MAX_LOG_RATIO, MAX_LOG_RATIO
 _UNCLIPPED = -math.inf, math.inf, math.inf
 
 
-def coder_numbers(
-    means: Sequence[float], stds: Sequence[float], log_ratio_range: Sequence[float]
-) -> tuple[float, ...]:
-    """core/box.h's Coder."""
-    least, greatest = log_ratio_range
-    return *means, *stds, greatest, least
+def coder_numbers(means: Any, stds: Any, log_ratio_range: Any) -> tuple[float, ...]:
+    """Checks a delta coder's settings, and lists them as core/box.h's Coder takes them."""
+    least, greatest = as_numbers('log_ratio_range', log_ratio_range, 2)
+    return *as_numbers('means', means, 4), *as_numbers('stds', stds, 4), greatest, least
 
 
-def frames(img_shapes: Any, scale_factors: Any, images: int) -> list[float]:
-    """core/box.h's Frames: boxes are clipped to a shape, if any, then divided by the factors.
+def frames(like: Tensor, sizes: Any, scales: Any, clip: bool) -> tuple[list[float], Tensor | None]:
+    """Returns an op's `frames` and `frame_rows`, of which one is used.
 
-    `images` counts only if there are no shapes.
+    A frame (see core/box.h) is five numbers that clip an image's boxes to its (height, width), and
+    then divide them by its (x, y) scale. Frames are a flat list, unless that would wait for a
+    device or fix the sizes in an exported graph. Then they are a (B, 5) tensor beside `like`.
     """
     try:
-        images = images if img_shapes is None else len(img_shapes)
-        counted = scale_factors is None or len(scale_factors) == images
+        if _must_stay_a_tensor(sizes) or _must_stay_a_tensor(scales):
+            return [], _frame_rows(like, sizes, scales, clip)
+        if scales is not None and len(scales) != len(sizes):
+            raise ValueError
         numbers: list[float] = []
-        for i in range(images if counted else 0):
-            shape = None if img_shapes is None else img_shapes[i]
-            x, y = (1.0, 1.0) if scale_factors is None else scale_factors[i]
-            clip = _UNCLIPPED if shape is None else (0.0, shape[1], shape[0])
-            numbers += map(float, (*clip, 1 / x, 1 / y))
-    except (TypeError, ValueError, IndexError, ZeroDivisionError):
+        for i, size in enumerate(sizes):
+            x, y = (1.0, 1.0) if scales is None else scales[i]
+            if not (x > 0 and y > 0):
+                raise ValueError
+            bounds = (0, size[1], size[0]) if clip and size is not None else _UNCLIPPED
+            numbers += map(float, (*bounds, 1 / x, 1 / y))
+        return numbers, None
+    except (TypeError, ValueError, IndexError):
         raise InputError(
-            'img_shapes or scale_factors has an entry that is no pair of sizes: for each image, '
-            'pass a (height, width) and an (x, y) above 0.'
+            'The image sizes (img_shapes) or scales (scale_factors) are not one pair an image: for '
+            'each image, pass a (height, width) and an (x, y) above 0.'
         ) from None
-    if not counted:
-        raise InputError(f'Got {len(scale_factors)} scale_factors: pass {images}, one an image.')
-    return numbers
 
 
-def frame_rows(like: Tensor, image_sizes: Any, scales: Any, clip: bool) -> Tensor:
-    """`frames` as a (B, 5) tensor, for sizes and scales that an exported graph must not fix."""
-    if isinstance(image_sizes, Tensor):
-        sizes = image_sizes.to(like.device, torch.float32)
-    elif clip:
-        sizes = like.new_tensor(image_sizes, dtype=torch.float32)
+def _must_stay_a_tensor(pairs: Any) -> bool:
+    return isinstance(pairs, Tensor) and not (pairs.is_cpu and can_read(pairs))
+
+
+def _frame_rows(like: Tensor, sizes: Any, scales: Any, clip: bool) -> Tensor:
+    def as_rows(pairs: Any) -> Tensor:
+        rows = pairs if isinstance(pairs, Tensor) else torch.tensor(pairs, device='cpu')
+        return to_device(rows.float(), like)
+
+    if clip:
+        sizes = as_rows(sizes)
+        sizes = sizes[:, :2] if sizes.shape[1] == 3 else sizes  # (height, width, channels)
     else:  # its entries may be None
-        sizes = like.new_zeros(len(image_sizes), 2, dtype=torch.float32)
-    factors = torch.ones_like(sizes) if scales is None else torch.as_tensor(scales).to(sizes)
-    if sizes.ndim != 2 or sizes.shape[1] != 2 or factors.shape != sizes.shape:
-        raise InputError(
-            f'Got sizes of shape {list(sizes.shape)} and scales of shape {list(factors.shape)}: '
-            'pass (images, 2) of each.'
-        )
+        count = sizes.shape[0] if isinstance(sizes, Tensor) else len(sizes)
+        sizes = like.new_full((count, 2), math.inf, dtype=torch.float32)
+    factors = torch.ones_like(sizes) if scales is None else as_rows(scales)
+    if sizes.shape[1:] != (2,) or factors.shape != sizes.shape:
+        raise ValueError
     low = torch.full_like(sizes[:, :1], 0 if clip else -math.inf)
-    high = sizes.flip(1) if clip else torch.full_like(sizes, math.inf)
-    return torch.cat([low, high, factors.reciprocal()], 1)
+    return torch.cat([low, sizes.flip(1), factors.reciprocal()], 1)

@@ -22,11 +22,10 @@ from .by_class import (
     only_above,
     read_threshold,
 )
-from .matching import match_boxes
+from .padding import fake_nms, longs, trim
 from .rule import Rule, either_threshold, hard_rule, read_rule, soft_rule
 from .runtime.dispatch import can_read, declare
 from .runtime.self_check import Samples
-from .survivors import as_given, fake_survivors, trim, wants_gradient, with_gradient
 
 if TYPE_CHECKING:
     import numpy as np
@@ -111,7 +110,7 @@ def batched_nms(
 def read_batched(
     boxes: Any, scores: Any, labels: Any, nms_cfg: Any, class_agnostic: bool = False
 ) -> tuple[Any, Any, Rule]:
-    """The arguments of `suppress` that follow the boxes, for `batched_nms`."""
+    """Converts the arguments of `batched_nms` to the scores, labels and settings of `suppress`."""
     if hasattr(nms_cfg, 'keys'):
         class_agnostic = nms_cfg.get('class_agnostic', class_agnostic)
         if 'score_threshold' in nms_cfg and is_by_class(floors := nms_cfg['score_threshold']):
@@ -168,33 +167,68 @@ def multiclass_nms(
     if score_factors is not None:
         score_factors = as_tensor('score_factors', score_factors, boxes).reshape(-1)
     threshold = read_threshold('score_thr', score_thr)
-    result = suppress_classes(boxes, scores, threshold, rule, agnostic, score_factors)
+    result = _suppress_classes(boxes, scores, threshold, rule, agnostic, score_factors)
     if not isinstance(multi_bboxes, Tensor):
         result = tuple(tensor.detach().numpy() for tensor in result)  # type: ignore[misc]
     return result if return_inds else result[:2]
 
 
 def suppress(boxes: Array, scores: Array, labels: Any, rule: Rule) -> tuple[Array, Array]:
-    """`batched_nms` by a rule that is already read. With no labels, all boxes compete."""
-    if (
-        type(boxes) is type(scores) is Tensor
-        and scores.ndim == 1
-        and not rule.is_for_tiles
-        and not (boxes.requires_grad or scores.requires_grad)
-    ):  # the usual case, sooner
-        labels = labels if labels is None else one_per_box('idxs', labels, boxes)
-        return trim(_nms(boxes, boxes, scores, labels, *rule))
-    corners = as_tensor('boxes', boxes, width=4)
-    ranks = one_per_box('scores', scores, corners)
+    """`batched_nms` with settings that are already checked. With no labels, all boxes compete."""
+    # Plain tensors skip the conversions, as a small call takes only microseconds.
+    is_plain = type(boxes) is type(scores) is Tensor and scores.ndim == 1
+    corners: Any = boxes if is_plain else as_tensor('boxes', boxes, width=4)
+    ranks: Any = scores if is_plain else one_per_box('scores', scores, corners)
     labels = labels if labels is None else one_per_box('idxs', labels, corners)
     if rule.is_for_tiles:
         result = match_boxes(corners, ranks, labels, rule)[:3]
     else:
-        result = _nms(corners, corners, ranks, labels, *rule)
-    return as_given(result, boxes, corners, ranks, rule)
+        result = _nms(boxes=corners, scores=ranks, labels=labels, last=rule)
+    if is_plain and not (corners.requires_grad or ranks.requires_grad):
+        return trim(result)  # type: ignore[return-value]
+    return like_input(result, boxes, corners, ranks, rule)
 
 
-def suppress_classes(
+def match_boxes(boxes: Tensor, scores: Tensor, labels: Tensor | None, rule: Rule) -> Any:
+    """NMS for tiles. Returns a padded result, and for each box the row that holds it, or -1."""
+    return _match_boxes(
+        boxes=boxes,
+        scores=scores,
+        labels=labels,
+        over_smaller=rule.over_smaller,
+        merges=rule.merges,
+        threshold=rule.iou_threshold,
+        offset=rule.offset,
+        score_threshold=rule.score_threshold,
+        max_num=rule.max_num,
+        class_thresholds=rule.class_ious,
+    )
+
+
+def like_input(
+    result: Sequence[Tensor], given: Any, boxes: Tensor, scores: Tensor, rule: Rule | None = None
+) -> tuple[Any, Any]:
+    """Trims a result. It gets the input's gradient, or is numpy if no tensor was `given`."""
+    dets, indices = trim(result)
+    if not isinstance(given, Tensor):
+        return dets.numpy(), indices.numpy()
+    if wants_gradient(boxes, scores):
+        dets = _with_gradient(dets, boxes[indices], scores[indices], rule)
+    return dets, indices
+
+
+def wants_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def _with_gradient(dets: Tensor, boxes: Tensor, scores: Tensor, rule: Rule | None) -> Tensor:
+    """Rebuilds `dets` from the kept input rows, except for merged boxes and decayed scores."""
+    kept_boxes = dets[:, :4] if rule and rule.merges else boxes.float()
+    kept_scores = dets[:, 4] if rule and rule.is_soft else scores.float()
+    return torch.cat([kept_boxes, kept_scores[:, None]], dim=1)
+
+
+def _suppress_classes(
     boxes: Tensor,
     scores: Tensor,
     threshold: Threshold,
@@ -202,32 +236,40 @@ def suppress_classes(
     class_agnostic: bool,
     factors: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """`multiclass_nms` with `return_inds`, by a rule that is already read."""
+    """`multiclass_nms` with `return_inds`, with settings that are already checked."""
     if isinstance(threshold, tuple) or rule.is_for_tiles:
         _check_shapes(boxes, scores, factors, threshold, rule)
         each = threshold if isinstance(threshold, tuple) else (threshold,) * (scores.shape[1] - 1)
         scores, threshold = only_above(scores, as_column((*each, math.inf), scores)), -math.inf
     if rule.is_for_tiles:
         return _match_classes(boxes, scores[:, :-1], rule, class_agnostic, factors)
-    if rule.max_num <= 0 and can_read(scores) and _FEW_SCORES < scores.numel() <= MAX_CANDIDATES:
+    countable = rule.max_num <= 0 and scores.is_cpu and can_read(scores)  # a GPU would wait
+    if countable and _FEW_SCORES < scores.numel() <= MAX_CANDIDATES:
         # However the threshold rounds to the scores' type, >= misses no candidate.
         rule = rule.limited_to(int(torch.count_nonzero(scores >= threshold)) + 1)
-    inputs = boxes, scores, factors, threshold, class_agnostic
-    dets, indices = trim(_multiclass_nms(boxes, *inputs, *rule))
+    result = _multiclass_nms(
+        boxes=boxes,
+        scores=scores,
+        factors=factors,
+        score_thr=threshold,
+        class_agnostic=class_agnostic,
+        last=rule,
+    )
+    dets, indices = trim(result)
     classes = max(scores.shape[1] - 1, 1)
     labels = indices % classes
     if wants_gradient(boxes, scores, factors):
         rows = indices // classes
         kept_boxes = boxes.reshape(-1, 4)[rows if boxes.shape[1] == 4 else indices]
         kept_scores = scores[rows, labels] * (1 if factors is None else factors[rows])
-        dets = with_gradient(dets, kept_boxes, kept_scores, rule)
+        dets = _with_gradient(dets, kept_boxes, kept_scores, rule)
     return dets, labels, indices
 
 
 def _check_shapes(
     boxes: Tensor, scores: Tensor, factors: Tensor | None, threshold: Threshold, rule: Rule
 ) -> None:
-    """For the steps in torch. The op checks its own arguments."""
+    """Checks the arguments for the steps in torch. The op checks its own."""
     rows, classes = (scores.shape[0], scores.shape[1] - 1) if scores.ndim == 2 else (-1, -1)
     fits = classes >= 0 and boxes.shape in ((rows, 4), (rows, 4 * classes))
     if not fits or (factors is not None and factors.shape[0] != rows):
@@ -243,7 +285,7 @@ def _check_shapes(
 def _match_classes(
     boxes: Tensor, scores: Tensor, rule: Rule, class_agnostic: bool, factors: Tensor | None
 ) -> tuple[Tensor, ...]:
-    """Of (N, C) scores, with NaN for those that did not pass."""
+    """`multiclass_nms` for tiles, on (N, C) scores with NaN for those below the threshold."""
     rows, labels = (~scores.isnan()).nonzero().unbind(1)
     indices = rows * scores.shape[1] + labels
     chosen = boxes.reshape(-1, 4)[rows if boxes.shape[1] == 4 else indices]
@@ -252,23 +294,27 @@ def _match_classes(
     return dets, labels[kept], indices[kept]
 
 
-def _fake_nms(boxes: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return fake_survivors(boxes, boxes.shape[0], Rule(*rest[2:]).max_num)
+def _fake_multiclass(boxes: Tensor, scores: Tensor, max_num: int, **_: Any) -> tuple[Tensor, ...]:
+    return fake_nms(boxes, max_num, scores.shape[0] * (scores.shape[1] - 1))
 
 
-def _fake_multiclass(boxes: Tensor, scores: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return fake_survivors(boxes, scores.shape[0] * (scores.shape[1] - 1), Rule(*rest[3:]).max_num)
+def _fake_match(boxes: Tensor, max_num: int, **_: Any) -> tuple[Tensor, ...]:
+    return *fake_nms(boxes, max_num), longs(boxes, boxes.shape[0])
 
 
-def _nms_cases() -> Iterator[tuple[Any, ...]]:
-    samples, labels = Samples(), torch.arange(1200) % 2
-    yield samples.boxes(1200), samples.scores(1200), labels, *hard_rule((0.4, 0.2), 1, 0, -1)
+def _nms_cases() -> Iterator[dict[str, Any]]:
+    samples, rule = Samples(), hard_rule((0.4, 0.2), 1, 0, -1)
+    boxes, scores = samples.boxes(1200), samples.scores(1200)
+    yield dict(rule._asdict(), boxes=boxes, scores=scores, labels=torch.arange(1200) % 2)
 
 
-def _multiclass_cases() -> Iterator[tuple[Any, ...]]:
-    samples, gaussian = Samples(), soft_rule(0.3, 0.5, 0.05, 'gaussian', 0, 200)
-    yield samples.boxes(1200), samples.scores(1200, 3), samples.uniform(1200), 0.1, False, *gaussian
+def _multiclass_cases() -> Iterator[dict[str, Any]]:
+    samples, rule = Samples(), soft_rule(0.3, 0.5, 0.05, 'gaussian', 0, 200)
+    boxes, scores, factors = samples.boxes(1200), samples.scores(1200, 3), samples.uniform(1200)
+    options = dict(rule._asdict(), score_thr=0.1, class_agnostic=False)
+    yield dict(options, boxes=boxes, scores=scores, factors=factors)
 
 
-_nms = declare('nms', _fake_nms, _nms_cases)
+_nms = declare('nms', fake_nms, _nms_cases)
 _multiclass_nms = declare('multiclass_nms', _fake_multiclass, _multiclass_cases)
+_match_boxes = declare('match_boxes', _fake_match)

@@ -30,8 +30,7 @@ def paste_masks(
     Returns:
         (N, height, width) bool, of at most 16 GiB.
     """
-    arguments = _arguments(masks, boxes, image_size, threshold)
-    return _paste_masks(arguments[0], *arguments)
+    return _paste_masks(**_arguments(masks, boxes, image_size, threshold))
 
 
 def paste_masks_rle(
@@ -41,26 +40,25 @@ def paste_masks_rle(
 
     Each dict has 'size', which is [height, width], and 'counts', which is bytes.
     """
-    masks, boxes, height, width, threshold = _arguments(masks, boxes, image_size, threshold)
-    text = _paste_masks_rle(masks, masks, boxes, height, width, threshold).cpu()
+    arguments = _arguments(masks, boxes, image_size, threshold)
+    text = _paste_masks_rle(**arguments).cpu()
     lines = ctypes.string_at(text.data_ptr(), text.numel()).splitlines()
-    return [{'size': [height, width], 'counts': counts} for counts in lines]
+    return [{'size': [arguments['height'], arguments['width']], 'counts': line} for line in lines]
 
 
-def _arguments(
-    masks: Any, boxes: Any, image_size: Any, threshold: Any
-) -> tuple[Tensor, Tensor, int, int, float]:
+def _arguments(masks: Any, boxes: Any, image_size: Any, threshold: Any) -> dict[str, Any]:
     masks = as_tensor('masks', masks)
     boxes = as_tensor('boxes', boxes, masks, 4)
     height, width = (as_whole('image_size', n) for n in as_numbers('image_size', image_size, 2))
-    return masks, boxes, height, width, check_fraction('threshold', threshold)
+    threshold = check_fraction('threshold', threshold)
+    return dict(masks=masks, boxes=boxes, height=height, width=width, threshold=threshold)
 
 
-def _fake_pixels(masks: Tensor, boxes: Tensor, height: int, width: int, threshold: float) -> Tensor:
+def _fake_pixels(masks: Tensor, height: int, width: int, **_: Any) -> Tensor:
     return masks.new_empty((masks.shape[0], height, width), dtype=torch.bool)
 
 
-def _fake_text(masks: Tensor, *rest: Any) -> Tensor:
+def _fake_text(masks: Tensor, **_: Any) -> Tensor:
     return masks.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .arguments import check_positive
+from .arguments import check_positive, to_device
 from .padding import floats
 from .runtime.dispatch import declare
 from .table import as_templates
@@ -23,9 +23,9 @@ def maxpool_windows(
     """
     templates, strides = as_templates(base_anchors, stride)
     sizes = (templates[:, 2:] - templates[:, :2]).double()
-    cells = check_positive('alpha', alpha) * sizes / torch.tensor(strides)
+    cells = check_positive('alpha', alpha) * sizes / sizes.new_tensor(strides)
     windows = (cells + 0.5).floor().clamp(1, 2**30).long()
-    partners = torch.full((len(sizes), 1), -1)
+    partners = windows.new_full((len(sizes), 1), -1)
     if multi_scale:
         areas, ratios = sizes.prod(1), (sizes[:, 0] / sizes[:, 1]).log()
         larger = ((ratios[:, None] - ratios).abs() < _SAME_RATIO) & (areas > areas[:, None])
@@ -36,7 +36,7 @@ def maxpool_windows(
 
 def maxpool(logits: Tensor, windows: Tensor) -> Tensor:
     """(B, A, H, W) logits with NaN, which is no candidate, for the anchors that lose."""
-    return _maxpool(logits, logits, windows if logits.is_cpu else windows.to(logits.device))
+    return _maxpool(logits=logits, windows=to_device(windows, logits))
 
 
 _maxpool = declare('maxpool', lambda logits, windows: floats(logits, *logits.shape))

@@ -60,24 +60,26 @@ def roi_align(
     sides = [as_whole('output_size', side) for side in _listed(output_size)]
     if len(sides) not in (1, 2):
         raise InputError(f'output_size has {len(sides)} numbers: pass one, or height and width.')
-    arguments = (
-        maps,
-        rois,
-        [_scale('strides', stride) for stride in _listed(strides)],
-        sides[0],
-        sides[-1],
-        as_whole('sampling_ratio', sampling_ratio),
-        bool(as_whole('aligned', aligned)),
-        _scale('finest_scale', finest_scale),
-        None if roi_scale_factor is None else _scale('roi_scale_factor', roi_scale_factor),
-        bool(as_whole('channels_last', channels_last)),
-        dtype == torch.bfloat16,
+    if roi_scale_factor is not None:
+        roi_scale_factor = _scale('roi_scale_factor', roi_scale_factor)
+    arguments = dict(
+        maps=maps,
+        rois=rois,
+        strides=[_scale('strides', stride) for stride in _listed(strides)],
+        height=sides[0],
+        width=sides[-1],
+        sampling_ratio=as_whole('sampling_ratio', sampling_ratio),
+        aligned=bool(as_whole('aligned', aligned)),
+        finest_scale=_scale('finest_scale', finest_scale),
+        roi_scale_factor=roi_scale_factor,
+        channels_last=bool(as_whole('channels_last', channels_last)),
+        bfloat16=dtype == torch.bfloat16,
     )
     if out is None:
-        return _roi_align(rois, *arguments)
+        return _roi_align(**arguments)
     if not (isinstance(out, Tensor) and out.is_cpu):
         raise InputError('out is not a CPU tensor: leave it out.')
-    _roi_align_into(rois, out, *arguments)
+    _roi_align_into(out=out, **arguments)
     return out
 
 
@@ -92,17 +94,14 @@ def _scale(name: str, value: Any) -> float:
     return number
 
 
-def _fake(
-    maps: list[Tensor], rois: Tensor, strides: list[float], height: int, width: int, *options: Any
-) -> Tensor:
-    *_, channels_last, bfloat16 = options
+def _fake(maps: list[Tensor], rois: Tensor, height: int, width: int, **options: Any) -> Tensor:
     return torch.empty(
         (rois.shape[0], maps[0].shape[1], height, width),
-        dtype=torch.bfloat16 if bfloat16 else torch.float32,
+        dtype=torch.bfloat16 if options['bfloat16'] else torch.float32,
         device=rois.device,
-        memory_format=torch.channels_last if channels_last else torch.contiguous_format,
+        memory_format=torch.channels_last if options['channels_last'] else torch.contiguous_format,
     )
 
 
 _roi_align = declare('roi_align', _fake)
-_roi_align_into = declare('roi_align_into', lambda *arguments: None)
+_roi_align_into = declare('roi_align_into', lambda **_: None)

@@ -1,4 +1,4 @@
-"""An mmcv-style `nms_cfg`, read into the numbers that the kernels take."""
+"""Checks an mmcv-style `nms_cfg`, and converts it to the numbers that the kernels take."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from .by_class import least_and_each, read_threshold
 
 HARD = 0  # core/box.h's Method
 SOFT_METHODS = {'naive': 1, 'linear': 2, 'gaussian': 3}
-# The methods of matching.py, which no other op has.
+# The methods for tiles, which only the op `match_boxes` has.
 _DROP_BY_SMALLER, _MERGE_BY_IOU, _MERGE_BY_SMALLER = 4, 5, 6
 _HARD_METHODS = {
     'iou': (HARD, _MERGE_BY_IOU),
@@ -26,6 +26,8 @@ _OPTIONS = {
 
 
 class Rule(NamedTuple):
+    """Checked NMS settings. The fields are the last arguments of the compiled NMS ops."""
+
     method: int
     iou_threshold: float  # the least, if each class has its own
     sigma: float
@@ -52,6 +54,7 @@ class Rule(NamedTuple):
         return self.method >= _MERGE_BY_IOU
 
     def limited_to(self, max_num: int) -> 'Rule':
+        """The same with the smaller of the two limits. 0 or less is no limit."""
         if max_num <= 0 or 0 < self.max_num <= max_num:
             return self
         return Rule(*self[:-2], max_num, self.class_ious)
@@ -104,7 +107,7 @@ def _ious(given: Any) -> tuple[float, tuple[float, ...]]:
 
 
 def either_threshold(iou_threshold: Any, iou_thr: Any) -> Any:
-    """`iou_thr` is mmcv's older name. As in mmcv, only one of the two may be given."""
+    """Returns the one that is not None. `iou_thr` is mmcv's older name, and both is an error."""
     if iou_thr is None:
         return iou_threshold
     if iou_threshold is not None:
@@ -124,7 +127,10 @@ def _as_offset(offset: Any) -> int:
 
 
 def read_rule(nms_cfg: Mapping[str, Any] | None) -> Rule:
-    """Raises InputError for a type or option that is not supported. None suppresses nothing."""
+    """Checks and converts a dict such as `dict(type='nms', iou_threshold=0.5)`.
+
+    An unsupported type or option raises InputError. None suppresses nothing.
+    """
     if nms_cfg is None:
         return hard_rule(1.0, 0, 0, -1)
     if not hasattr(nms_cfg, 'keys'):

@@ -42,11 +42,12 @@ def select(maps: Sequence[Tensor], k: int, threshold: float = -math.inf) -> Sele
     like, threshold = maps[0], check_threshold('threshold', threshold)
     if lacks_kernel('select', like):
         return _in_torch(maps, k, threshold)
-    if k > 0 or threshold == -math.inf or not can_read(like):
-        return Selection(*_select(like, maps, k, threshold))
-    room = _FIRST_ROOM
+    is_padded = k > 0 or threshold == -math.inf or not can_read(like)
+    room = k if is_padded else _FIRST_ROOM
     while True:
-        values, indices, counts = _select(like, maps, room, threshold)
+        values, indices, counts = _select(maps=maps, k=room, threshold=threshold)
+        if is_padded:
+            return Selection(values, indices, counts)
         most = int(counts.max()) if counts.numel() else 0
         if most < room:
             return Selection(values[..., :most].clone(), indices[..., :most].clone(), counts)
@@ -54,7 +55,7 @@ def select(maps: Sequence[Tensor], k: int, threshold: float = -math.inf) -> Sele
 
 
 def _in_torch(maps: Sequence[Tensor], k: int, threshold: float) -> Selection:
-    """The same on the maps' own device, which is faster than copying them to the CPU."""
+    """`select` in torch on the maps' own device, which is faster than copying them to the CPU."""
     if any(level.ndim != 4 or level.shape[0] != maps[0].shape[0] for level in maps):
         shapes = [list(level.shape) for level in maps]
         raise InputError(f'Maps have shapes {shapes}: pass (images, channels, height, width).')
@@ -84,9 +85,9 @@ def _fake(maps: Sequence[Tensor], k: int, threshold: float) -> tuple[Tensor, ...
     return floats(maps[0], *shape), longs(maps[0], *shape), longs(maps[0], *shape[:2])
 
 
-def _check_cases() -> Iterator[tuple[Any, ...]]:
+def _check_cases() -> Iterator[dict[str, Any]]:
     scores = Samples().scores
-    yield [scores(1, 5, 50, 60).bfloat16(), scores(1, 5, 2, 3)], 9000, 0.1
+    yield dict(maps=[scores(1, 5, 50, 60).bfloat16(), scores(1, 5, 2, 3)], k=9000, threshold=0.1)
 
 
 _select = declare('select', _fake, _check_cases)

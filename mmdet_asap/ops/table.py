@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from .arguments import as_tensor, check_fraction, check_positive
-from .runtime.dispatch import declare
+from .runtime.dispatch import can_read, declare
 
 
 class NeighborTable:
@@ -30,7 +30,9 @@ class NeighborTable:
         self.stride = stride
         self.gamma = gamma
         self.steps = steps
-        packed, self.counts = _neighbor_table(base_anchors, base_anchors, steps, *stride, gamma)
+        packed, self.counts = _neighbor_table(
+            templates=base_anchors, steps=steps, stride_x=stride[0], stride_y=stride[1], gamma=gamma
+        )
         self._words: Tensor = packed  # the name that stored pickles have
         self._copies: dict[torch.device, Tensor] = {}
 
@@ -38,11 +40,13 @@ class NeighborTable:
         """The table as the kernels read it, on the device of `like`."""
         if like.is_cpu:
             return self._words
-        if like.device not in self._copies:
-            self._copies[like.device] = self._words.to(like.device)
-        return self._copies[like.device]
-
-    words = packed  # its released name
+        copy = self._copies.get(like.device)
+        if copy is None:
+            copy = self._words.to(like.device)
+            # A copy made in a trace, a CUDA graph or torch.func is of no use to later calls.
+            if can_read(copy) and not torch._C._are_functorch_transforms_active():
+                self._copies[like.device] = copy
+        return copy
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, '_copies': {}}
@@ -89,15 +93,15 @@ def neighbor_table(
 
 
 def as_tables(tables: Any) -> Sequence[NeighborTable]:
-    """A table for each level. A bare table is one level."""
-    listed = tables if isinstance(tables, list | tuple) else [tables]
+    """Checks that there is a table for each level. A bare table is one level."""
+    listed = tables if isinstance(tables, (list, tuple)) else [tables]
     for table in listed:
         if not isinstance(table, NeighborTable):
             raise InputError(f'tables holds a {type(table).__name__}: use neighbor_table().')
     return listed
 
 
-def _fake(templates: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def _fake(templates: Tensor, **_: Any) -> tuple[Tensor, ...]:
     size, width = templates.shape[0], torch.library.get_ctx().new_dynamic_size()
     table = templates.new_empty((size, width), dtype=torch.int32)
     return table, templates.new_empty(size, dtype=torch.float64)

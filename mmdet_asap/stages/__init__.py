@@ -20,9 +20,9 @@ from .coders import (
     DistanceCoder,
     DistributionCoder,
     HostCoder,
+    at_least,
 )
 from .dense import DenseSettings, dense_detections
-from .frames import at_least
 from .levels import Level, anchor_level, point_level
 from .masks import MaskSettings, SoftMaskSettings, final_masks, soft_masks
 from .methods import ASAPNMS, MaxPoolNMS, ProposalNMS
@@ -64,3 +64,7 @@ __all__ = [
     'read_rule',
     'soft_masks',
 ]
+
+# Pickles then name this package, and not a file that may move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -8,21 +8,22 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..ops.arguments import as_limit, as_tensor
 from ..ops.by_class import check_count, least_and_each, read_threshold
-from ..ops.detections import Detections, box_detections
+from ..ops.detections import Detections, box_op, detect
+from ..ops.greedy import wants_gradient
 from ..ops.rule import Rule
 from ..ops.runtime.dispatch import lacks_kernel
-from ..ops.survivors import wants_gradient
 from .candidates import Candidates, above_their_class, search_best_first
-from .coders import Coder, DeltaCoder
-from .frames import Scale, Size, listed, rescaled, scores_of_large
-from .options import options_of
-from .results import Kept, emptied, padded, survivors
-from .sites import divide
+from .coders import Coder, DeltaCoder, Scale, Size, listed, rescaled, scores_of_large
+from .levels import divide
+from .results import Kept, check_nms, emptied, padded, survivors
 
 
 @dataclass(frozen=True)
 class BoxSettings:
+    """The settings of `final_boxes`."""
+
     nms: Rule
     coder: Coder = DeltaCoder()
     score_threshold: float | Sequence[float] = 0.05  # scores must exceed it, or their class's
@@ -31,6 +32,9 @@ class BoxSettings:
     class_agnostic: bool = False  # boxes of all classes compete
     background_first: bool = False  # and not last. Labels count from 0 either way
     activation: Callable[[Tensor], Tensor] | None = None  # to (R, C + 1) scores. None: softmax
+
+    def __post_init__(self) -> None:
+        check_nms(self.nms)
 
 
 def final_boxes(
@@ -42,7 +46,7 @@ def final_boxes(
     scales: Sequence[Scale] | Tensor | None = None,
     counts: Tensor | None = None,
 ) -> Detections:
-    """Gradients reach the logits and deltas of the boxes kept.
+    """Decodes a box head's outputs and runs NMS. Gradients reach the boxes and scores kept.
 
     Each argument is a list with an entry for each image, or one tensor with the images first. A
     graph that is exported with tensors takes any number of images.
@@ -55,11 +59,10 @@ def final_boxes(
         scales: for each image, what its boxes are divided by before `min_size` and NMS.
         counts: (B,) how many RoIs are real, if the arguments are padded tensors.
     """
-    roi_groups, scores = _groups(rois), _groups(logits)
+    roi_groups, scores = _groups('rois', rois), _groups('logits', logits)
     codes = [
         part.flatten(roi_groups[0].ndim - 1) if part.ndim > roi_groups[0].ndim else part
-        for part in _groups(deltas)
-        if part is not None
+        for part in _groups('deltas', deltas)
     ]
     if settings.activation is not None:
         activate = settings.activation
@@ -78,16 +81,20 @@ def final_boxes(
     ):
         activation = 'softmax' if settings.activation is None else 'none'
         coder = settings.coder if codes else None
-        options = options_of(settings, activation, coder, image_sizes, scales)
-        found = box_detections(roi_groups, scores, codes, options)
+        own = dict(rois=roi_groups, logits=scores, deltas=codes)
+        found = detect(
+            box_op, roi_groups[0], settings, activation, coder, image_sizes, scales, **own
+        )
     else:
         images = _images(roi_groups), _images(scores), _images(codes)
         found = _stepwise(*images, listed(image_sizes), listed(scales), settings)
     return emptied(found) if settings.limit == 0 else found
 
 
-def _groups(given: Any) -> Sequence[Tensor]:
-    return [given] if isinstance(given, Tensor) else given or ()
+def _groups(name: str, given: Any) -> Sequence[Tensor]:
+    """A list of tensors, each with the rows of one image or of several."""
+    parts = given if isinstance(given, list | tuple) else [given]
+    return [as_tensor(name, part) for part in parts if part is not None]
 
 
 def _images(groups: Sequence[Tensor]) -> list[Tensor]:
@@ -140,7 +147,7 @@ def _best_boxes(
     scale: Scale | None,
     settings: BoxSettings,
 ) -> Kept:
-    rule = settings.nms.limited_to(settings.limit or -1)
+    rule = settings.nms.limited_to(as_limit('limit', settings.limit))
 
     def survivors_of(image: int, candidates: Candidates) -> Kept:
         rows, labels = divide(candidates.indices, scores.shape[1])

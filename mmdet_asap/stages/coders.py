@@ -1,4 +1,4 @@
-"""Ways to decode boxes from priors, each rounded as MMDetection rounds it.
+"""Decodes boxes from priors, rounded as MMDetection rounds them, then rescales and filters them.
 
 All tensors are (N, ...). They are fastest as transposes of (..., N), which torch vectorises.
 """
@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from ..ops.decoding import LOG_RATIO_RANGE
-from .frames import Size
+
+Size = Sequence[float]  # an image's (height, width)
+Scale = Sequence[float]  # the (x, y) factors by which the original image was resized
 
 
 class Coder(Protocol):
@@ -100,3 +102,32 @@ def _boxes(low: Tensor, high: Tensor, image_size: Size | None) -> Tensor:
         corners[0::2].clamp_(0, image_size[1])
         corners[1::2].clamp_(0, image_size[0])
     return corners.T
+
+
+def at_least(size: float) -> float:
+    """The `min_size` that keeps a side of exactly `size`. A side must exceed a `min_size`."""
+    pair = torch.tensor([size, -torch.inf], dtype=torch.float32, device='cpu')
+    return torch.nextafter(*pair).item()
+
+
+def listed(pairs: Any) -> Any:
+    """The images' sizes or scales as numbers, if they came as a tensor."""
+    return pairs.tolist() if isinstance(pairs, Tensor) else pairs
+
+
+def rescaled(boxes: Tensor, scale: Scale | None) -> Tensor:
+    """Divides boxes by the scale, which maps them back to the original image."""
+    if scale is None:
+        return boxes
+    x, y = scale
+    return boxes * boxes.new_tensor((1 / x, 1 / y) * 2)
+
+
+def is_large(boxes: Tensor, min_size: float) -> Tensor:
+    x1, y1, x2, y2 = boxes.unbind(1)
+    return torch.minimum(x2 - x1, y2 - y1) > min_size
+
+
+def scores_of_large(scores: Tensor, boxes: Tensor, min_size: float) -> Tensor:
+    """The (N,) scores, with NaN, which is no candidate, for boxes that are too small."""
+    return scores if min_size < 0 else torch.where(is_large(boxes, min_size), scores, torch.nan)

@@ -11,18 +11,28 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..ops import detections
+from ..ops.arguments import as_levels, as_limit, to_device
 from ..ops.by_class import Threshold, as_column, check_count, least_and_each, read_threshold
-from ..ops.detections import MAX_STEPS, Coding, Detections
+from ..ops.detections import ACTIVATIONS, MAX_STEPS, Coding, Detections, dense_op, detect
 from ..ops.rule import Rule
 from ..ops.runtime.dispatch import lacks_kernel
 from .candidates import Candidates, above_their_class, best_of_each_class, search_best_first
-from .coders import CellCoder, Coder, CornerCoder, DeltaCoder, DistanceCoder, DistributionCoder
-from .frames import Scale, Size, is_large, listed, rescaled, scores_of_large
-from .levels import Level
-from .options import options_of
-from .results import Kept, emptied, padded, survivors
-from .sites import Sites, divide
+from .coders import (
+    CellCoder,
+    Coder,
+    CornerCoder,
+    DeltaCoder,
+    DistanceCoder,
+    DistributionCoder,
+    Scale,
+    Size,
+    is_large,
+    listed,
+    rescaled,
+    scores_of_large,
+)
+from .levels import Level, Priors, divide
+from .results import Kept, check_nms, emptied, padded, survivors
 
 Maps = Sequence[Tensor]
 
@@ -37,7 +47,8 @@ _CODINGS = {
 
 @dataclass(frozen=True)
 class DenseSettings:
-    """
+    """The settings of `dense_detections`.
+
     Attributes:
         nms: None gives the candidates as they are, level after level.
         channels: the class maps' channels for each prior.
@@ -61,6 +72,14 @@ class DenseSettings:
     class_agnostic: bool = False  # boxes of all classes compete
     background_first: bool = False  # and not last. Labels count from 0 either way
 
+    def __post_init__(self) -> None:
+        if self.nms is not None:
+            check_nms(self.nms)
+        if not (callable(self.activation) or self.activation in ACTIVATIONS):
+            raise InputError(f'activation is {self.activation!r}: use one of {ACTIVATIONS}.')
+        if self.top_k_per not in ('level', 'class', 'prior'):
+            raise InputError(f"top_k_per is {self.top_k_per!r}: use 'level', 'class' or 'prior'.")
+
 
 def dense_detections(
     class_maps: Maps,
@@ -70,7 +89,8 @@ def dense_detections(
     scales: Sequence[Scale] | Tensor | None = None,
     factor_maps: Maps | None = None,
 ) -> Detections:
-    """
+    """Selects a dense head's best priors, decodes them and runs NMS, for a batch.
+
     Args:
         class_maps, box_maps: for each level, (B, A * channels, H, W) and (B, A * D, H, W).
         image_sizes: as a (B, 2) tensor, they stay an input of an exported graph. So do `scales`.
@@ -78,8 +98,10 @@ def dense_detections(
         factor_maps: for each level, (B, A, H, W) logits whose sigmoids multiply the scores, such
             as objectness or centerness.
     """
+    class_maps, box_maps = as_levels('class_maps', class_maps), as_levels('box_maps', box_maps)
+    factor_maps = None if factor_maps is None else as_levels('factor_maps', factor_maps)
     coding = coding_of(settings)
-    if coding is None or not class_maps or lacks_kernel('dense_detections', class_maps[0]):
+    if coding is None or lacks_kernel('dense_detections', class_maps[0]):
         sizes = listed(image_sizes)
         found = _stepwise(class_maps, box_maps, sizes, settings, listed(scales), factor_maps)
     else:
@@ -88,7 +110,7 @@ def dense_detections(
 
 
 def coding_of(settings: DenseSettings) -> Coding | None:
-    """None if the op cannot do this work."""
+    """How the compiled op would decode the boxes, or None if it lacks these settings."""
     coder: Any = settings.coder
     coding = _CODINGS.get(type(coder))
     if coding is Coding.DISTRIBUTION:
@@ -114,19 +136,27 @@ def _fused(
         (class_maps, channels), activation = _activated(class_maps, settings), 'none'
     coder: Any = settings.coder
     spread = coding is Coding.DISTRIBUTION
-    return detections.dense_detections(
-        class_maps,
-        box_maps,
-        factor_maps or (),
-        options_of(settings, activation, coder.coder if spread else coder, image_sizes, scales),
-        templates=[level.corners for level in settings.levels],
-        strides=[level.stride for level in settings.levels],
+    like, candidates = class_maps[0], as_limit('candidates', settings.candidates)
+    return detect(
+        dense_op,
+        like,
+        settings,
+        activation,
+        coder.coder if spread else coder,
+        image_sizes,
+        scales,
+        class_maps=class_maps,
+        box_maps=box_maps,
+        factor_maps=factor_maps or (),
+        per_cell=[len(level.corners) // 4 for level in settings.levels],
+        strides=[side for level in settings.levels for side in level.stride],
+        templates=[corner for level in settings.levels for corner in level.corners],
         channels=channels,
-        coding=coding,
-        steps=coder.steps if spread else None,
+        coding=int(coding),
+        steps=to_device(coder.steps, like) if spread else None,
         per_prior=per == 'prior',
-        level_quota=settings.candidates if per == 'level' else None,
-        class_quota=settings.candidates if per == 'class' else None,
+        level_quota=candidates if per == 'level' else -1,
+        class_quota=candidates if per == 'class' else -1,
     )
 
 
@@ -143,7 +173,7 @@ def _stepwise(
     if class_maps[0].shape[0] != len(image_sizes):
         raise InputError(f'The maps have {class_maps[0].shape[0]} images: pass a size for each.')
     maps, classes = _activated(class_maps, settings)
-    rule = settings.nms and settings.nms.limited_to(settings.limit or -1)
+    rule = settings.nms and settings.nms.limited_to(as_limit('limit', settings.limit))
     threshold = read_threshold('score_threshold', settings.score_threshold)
     check_count('score_thr', threshold, classes)
     check_count('iou_threshold', rule.class_ious if rule else (), classes)
@@ -152,11 +182,11 @@ def _stepwise(
 
     def survivors_of(image: int, candidates: Candidates) -> Kept:
         scores = candidates.scores
-        priors, labels = divide(candidates.indices, classes)
-        sites = Sites(settings.levels, box_maps, priors, candidates.counts)
+        numbers, labels = divide(candidates.indices, classes)
+        priors = Priors(settings.levels, box_maps, numbers, candidates.counts)
         if factor_maps is not None and settings.top_k_per != 'prior':
-            scores = scores * sites.read(factor_maps, image)[0].sigmoid()
-        boxes = sites.decode(settings.coder, box_maps, image, image_sizes[image])
+            scores = scores * priors.read(factor_maps, image)[0].sigmoid()
+        boxes = priors.decode(settings.coder, box_maps, image, image_sizes[image])
         boxes = rescaled(boxes, None if scales is None else scales[image])
         if rule is None:
             large = is_large(boxes, settings.min_size) if settings.min_size >= 0 else slice(None)
@@ -167,7 +197,8 @@ def _stepwise(
     if settings.top_k_per == 'prior':
         found = _best_class_of_each_prior(maps, factor_maps, classes, are_logits, threshold)
         return padded(list(map(survivors_of, range(len(found)), found)), maps[0].device)
-    most = settings.candidates
+    quota = as_limit('candidates', settings.candidates)
+    most = None if quota < 0 else quota
     if each:
         maps = [above_their_class(level, each, are_logits) for level in maps]
     if settings.top_k_per == 'class' and most:
@@ -184,7 +215,7 @@ def _stepwise(
 
 
 def _activated(class_maps: Maps, settings: DenseSettings) -> tuple[Maps, int]:
-    """The maps to select on, and their C. A sigmoid keeps the order, so it waits."""
+    """The score maps, and their number of classes. A sigmoid keeps the order, so it comes later."""
     activation, channels = settings.activation, settings.channels
     if activation in ('sigmoid', 'none'):
         return class_maps, channels

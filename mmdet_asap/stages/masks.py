@@ -25,7 +25,8 @@ def final_masks(
     are_logits: bool = True,
 ) -> Tensor:
     """(K, height, width) bool masks, from (K, C, h, w) maps, (K, 4) corners and (K,) labels."""
-    own = maps[:, 0] if settings.class_agnostic else maps[torch.arange(len(maps)), labels]
+    rows = torch.arange(len(maps), device=maps.device)
+    own = maps[:, 0] if settings.class_agnostic else maps[rows, labels]
     own = own.detach().float()
     return paste_masks(own.sigmoid() if are_logits else own, boxes, image_size, settings.threshold)
 

@@ -10,18 +10,18 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..ops import Proposals, asap_nms, rpn_proposals, select
-from ..ops.proposals import rpn_work
+from ..ops.arguments import as_levels
 from ..ops.runtime.dispatch import lacks_kernel
 from .candidates import Candidates, unpadded
-from .coders import Coder, DeltaCoder
-from .frames import Scale, Size, listed, rescaled, scores_of_large
-from .levels import Level
+from .coders import Coder, DeltaCoder, Scale, Size, listed, rescaled, scores_of_large
+from .levels import Level, Priors
 from .results import Kept, padded
-from .sites import Sites
 
 
 @dataclass(frozen=True)
 class ProposalSettings:
+    """The settings of `propose`."""
+
     levels: tuple[Level, ...]  # from `anchor_level`, which decides who competes
     coder: Coder = DeltaCoder()
     candidates: int | None = 1000  # for each level. None: all
@@ -42,7 +42,8 @@ def propose(
     settings: ProposalSettings,
     scales: Sequence[Scale] | None = None,
 ) -> Proposals:
-    """
+    """Selects an RPN's best anchors, decodes them and runs NMS on each level, for a batch.
+
     Args:
         logits, deltas: for each level, (B, A, H, W) and (B, 4A, H, W) maps.
         image_sizes: as a (B, 2) tensor, they stay an input of an exported graph.
@@ -52,11 +53,9 @@ def propose(
         some = replace(settings, candidates=1, limit=1)
         boxes, scores, anchor_ids, counts = propose(logits, deltas, image_sizes, some, scales)
         return Proposals(boxes[:, :0], scores[:, :0], anchor_ids[:, :0], counts * 0)
-    logits = _objectness(logits, settings)
-    if isinstance(settings.coder, DeltaCoder) and not (
-        logits and lacks_kernel('rpn_proposals', logits[0])
-    ):
-        return _fused(rpn_proposals, logits, deltas, image_sizes, settings, scales)
+    logits = _objectness(as_levels('logits', logits, 'score maps'), settings)
+    if isinstance(settings.coder, DeltaCoder) and not lacks_kernel('rpn_proposals', logits[0]):
+        return _fused(logits, deltas, image_sizes, settings, scales)
     return _stepwise(logits, deltas, listed(image_sizes), settings, scales)
 
 
@@ -69,11 +68,12 @@ def proposal_work(
     """(B, 2) candidates that `propose` reaches, and its IoU tests. Only the fused op counts."""
     if not isinstance(settings.coder, DeltaCoder):
         return None
-    return _fused(rpn_work, _objectness(logits, settings), deltas, image_sizes, settings, None)
+    logits = _objectness(logits, settings)
+    return _fused(logits, deltas, image_sizes, settings, None, count_work=True).counts
 
 
 def _objectness(logits: Sequence[Tensor], settings: ProposalSettings) -> Sequence[Tensor]:
-    """One logit for a sigmoid an anchor, or NaN where a prefilter drops it."""
+    """Maps with one objectness logit for each anchor, or NaN where a prefilter drops it."""
     if settings.softmax:
         logits = [_difference(maps) for maps in logits]
     if len(logits) != len(settings.levels):  # the next step names the misfit
@@ -94,15 +94,15 @@ def _difference(pairs: Tensor) -> Tensor:
 
 
 def _fused(
-    op: Any,
     logits: Sequence[Tensor],
     deltas: Sequence[Tensor],
     image_sizes: Sequence[Size] | Tensor,
     settings: ProposalSettings,
     scales: Sequence[Scale] | None,
-) -> Any:
+    count_work: bool = False,
+) -> Proposals:
     coder: Any = settings.coder
-    return op(
+    return rpn_proposals(
         logits,
         deltas,
         settings.tables,
@@ -115,6 +115,7 @@ def _fused(
         stds=coder.stds,
         scale_factors=scales,
         log_ratio_range=coder.log_ratio_range,
+        _count_work=count_work,
     )
 
 
@@ -126,7 +127,7 @@ def _stepwise(
     settings: ProposalSettings,
     scales: Sequence[Scale] | None,
 ) -> Proposals:
-    """The same in three calls, for a coder or a device that the kernels lack."""
+    """`propose` in three steps, for a coder or a device that the kernels lack."""
     levels, tables = settings.levels, settings.tables
     _check_fit(logits, deltas, levels, len(image_sizes))
     placed = [_placed(maps, table.steps) for maps, table in zip(logits, tables, strict=True)]
@@ -135,11 +136,11 @@ def _stepwise(
     firsts = list(accumulate((maps.shape[1:].numel() for maps in logits), initial=0))
 
     def proposals_of(image: int, candidates: Candidates) -> Kept:
-        sites = Sites(levels, deltas, candidates.indices, candidates.counts)
-        boxes = sites.decode(settings.coder, deltas, image, image_sizes[image])
+        priors = Priors(levels, deltas, candidates.indices, candidates.counts)
+        boxes = priors.decode(settings.coder, deltas, image, image_sizes[image])
         boxes = rescaled(boxes, None if scales is None else scales[image])
         ranks = scores_of_large(candidates.scores, boxes, settings.min_size)
-        ids = candidates.indices + sites.spread(firsts)
+        ids = candidates.indices + priors.spread(firsts)
         threshold, limit = settings.iou_threshold, settings.limit or -1
         dets, rows = asap_nms(boxes, ranks, ids, tables, map_sizes, threshold, limit)
         return Kept(dets[:, :4], dets[:, 4].sigmoid(), ids[rows])
@@ -164,7 +165,7 @@ def _check_fit(
 
 
 def _placed(logits: Tensor, steps: Sequence[int]) -> Tensor:
-    """NaN, which is no candidate, for the anchors that strided placement leaves out."""
+    """The logits with NaN, which is no candidate, for anchors that strided placement omits."""
     strided = [template for template, step in enumerate(steps) if step > 1]
     if strided:
         logits = logits.clone()

@@ -14,6 +14,11 @@ from ..ops.padding import is_mostly_padding
 from ..ops.rule import Rule
 
 
+def check_nms(nms: object) -> None:
+    if not isinstance(nms, Rule):
+        raise InputError(f'nms is {nms!r}: pass read_rule(dict(type=..., iou_threshold=...)).')
+
+
 class Kept(NamedTuple):
     """One image's rows."""
 
@@ -23,18 +28,20 @@ class Kept(NamedTuple):
 
 
 def survivors(candidates: Kept, rule: Rule, class_agnostic: bool) -> Kept:
+    """Runs NMS on one image's candidates."""
     boxes, scores, labels = candidates
     dets, rows = suppress(boxes, scores, None if class_agnostic else labels, rule)
     return Kept(dets[:, :4], dets[:, 4], labels.index_select(0, rows))
 
 
 def emptied(found: Detections) -> Detections:
-    """For a limit of 0."""
+    """The same batch with no detections, for a limit of 0."""
     boxes, scores, labels, counts = found
     return Detections(boxes[:, :0], scores[:, :0], labels[:, :0], torch.zeros_like(counts))
 
 
 def padded(images: Sequence[Kept], device: torch.device) -> Detections:
+    """Stacks the images' rows into a padded batch."""
     if is_tracing():
         raise InputError(
             'A trace would fix the number of boxes that this stage keeps: trace the layers alone.'

@@ -12,8 +12,7 @@ import pytest
 import torch
 
 from mmdet_asap.ops.runtime import build, cuda, dispatch
-from mmdet_asap.ops.runtime.declarations import cuda_ops
-from mmdet_asap.ops.runtime.self_check import identical, moved
+from mmdet_asap.ops.runtime.self_check import cuda_ops, identical, moved
 from tests.cuda import emulation
 
 # Their references take a minute under the sanitizer. test_kernels.py covers their sizes.

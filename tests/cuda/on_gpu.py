@@ -16,8 +16,8 @@ OK, FAILED = 'ok', 'FAILED'
 SANITIZER_TOOLS = ['memcheck', 'racecheck', 'synccheck']
 TORCH_ALONE = 'import torch; torch.ones(1, device=0).item()'
 SELF_CHECK = (
-    'import torch; from mmdet_asap.ops.runtime import cuda, declarations; '
-    'exit(not all([cuda.has_kernel(name, torch.device(0)) for name in declarations.cuda_ops()]))'
+    'import torch; from mmdet_asap.ops.runtime import cuda, self_check; '
+    'exit(not all([cuda.has_kernel(name, torch.device(0)) for name in self_check.cuda_ops()]))'
 )
 
 

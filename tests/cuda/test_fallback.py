@@ -60,7 +60,7 @@ def test_without_nvcc_one_warning_says_how_to_get_the_kernels(undecided):
 
 def test_a_failed_build_is_one_warning_for_all_ops(undecided, monkeypatch):
     monkeypatch.setattr(nvcc, 'find', lambda: 'false')
-    with pytest.warns(RuntimeWarning, match='compile the CUDA kernels .*set CUDA_HOME') as caught:
+    with pytest.warns(RuntimeWarning, match='compile the CUDA kernels: .*set CUDA_HOME') as caught:
         assert not cuda.has_kernel('nms', GPU) and not cuda.has_kernel('select', GPU)
     assert len(caught) == 1  # a second build would name another log
 
@@ -90,7 +90,7 @@ def test_a_failed_launch_is_a_warning_but_lack_of_memory_decides_nothing(undecid
     with pytest.raises(torch.cuda.OutOfMemoryError):
         cuda.has_kernel('nms', GPU)
     with pytest.warns(
-        RuntimeWarning, match=r'nms does not run \(no kernel image\): delete cuda.so'
+        RuntimeWarning, match=r'nms does not run \(no kernel image more\): delete cuda.so'
     ):
         assert not cuda.has_kernel('nms', GPU)
 
@@ -117,6 +117,7 @@ def test_a_capture_neither_starts_the_check_nor_takes_the_cpu_op(undecided, monk
 @needs_fakes
 def test_a_trace_does_not_start_the_check(undecided, monkeypatch):
     monkeypatch.setattr(dispatch, '_ops', {})
+    monkeypatch.setattr(dispatch, '_keys', {})
     with FakeTensorMode():
         maps = torch.empty(1, 2, 3, 4, device=GPU)
         assert select([maps], 5).values.device == GPU
@@ -126,5 +127,6 @@ def test_a_trace_does_not_start_the_check(undecided, monkeypatch):
 @needs_fakes
 def test_the_first_call_may_be_inside_torch_compile(monkeypatch):
     monkeypatch.setattr(dispatch, '_ops', {})
+    monkeypatch.setattr(dispatch, '_keys', {})
     best = torch.compile(lambda maps: select([maps], 2).indices, backend='eager', fullgraph=True)
     assert best(torch.arange(6.0).reshape(1, 1, 2, 3)).tolist() == [[[5, 4]]]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mmdet_asap.analysis.kernels import workloads
-from mmdet_asap.ops import asap_nms, neighbor_table, nms, rpn_proposals, select, soft_nms
+from mmdet_asap.ops import asap_nms, decoding, neighbor_table, nms, rpn_proposals, select, soft_nms
 from mmdet_asap.ops.runtime import nvcc
 from mmdet_asap.ops.runtime.self_check import moved
 from tests.cuda import emulation
@@ -86,17 +86,21 @@ def test_the_benchmarks_settings(device, setting):
 
 
 @pytest.mark.parametrize(('batch', 'levels'), [(66, 1), (2, 16)])
-def test_many_images_and_levels(device, batch, levels):
+def test_many_images_and_levels(device, batch, levels, monkeypatch):
     rng = np.random.default_rng(0)
     logits = [inputs.scores(rng, (batch, 3, 3, 4), 'tied').to(device) for _ in range(levels)]
     deltas = [inputs.scores(rng, (batch, 12, 3, 4)).to(device) for _ in range(levels)]
     tables = [neighbor_table(inputs.templates(8, [2]), 8, 0.2)] * levels
     shapes = [(10 + i, 99 - i) for i in range(batch)]
-    assert rpn_proposals(logits, deltas, tables, shapes, nms_pre=30).counts.min() > 0
+    found = rpn_proposals(logits, deltas, tables, shapes, nms_pre=30)
+    assert found.counts.min() > 0
+    monkeypatch.setattr(decoding, 'can_read', lambda _: False)  # as on a GPU
+    sizes = torch.tensor(shapes, device=device)
+    assert all(map(torch.equal, rpn_proposals(logits, deltas, tables, sizes, nms_pre=30), found))
 
 
 def test_a_box_whose_anchor_does_not_exist_is_dropped(device):
-    """The CPU op refuses it, but that check would have to wait for a GPU."""
+    """The padded op cannot refuse it without a wait. `asap_nms` does, as it waits anyway."""
     boxes, scores = boxes_and_scores(device, 4, 'scattered')
     table, ids = neighbor_table([[0, 0, 8, 8]], 8, 1), torch.tensor([-1, 3, 4, 2**40]).to(device)
     assert asap_nms(boxes[1:2], scores[1:2], ids[1:2], table, (2, 2))[1].tolist() == [0]

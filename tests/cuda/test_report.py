@@ -7,7 +7,7 @@ import torch
 
 from mmdet_asap.analysis.kernels import peers, run, workloads
 from mmdet_asap.cli.main import main
-from mmdet_asap.ops.runtime import cuda, declarations
+from mmdet_asap.ops.runtime import cuda, self_check
 from tests import runs
 
 CPU = torch.device('cpu')
@@ -92,12 +92,12 @@ def test_stocks_steps_and_ours_give_the_same_detections(kind, monkeypatch):
 def test_every_declared_op_is_checked_and_timed(report, monkeypatch):
     pytest.importorskip('mmcv.ops', exc_type=ImportError)
     case = torch.ones(1, 1, 1, 3), torch.tensor([[3, 1, -1, 3, 1]])
-    new = declarations.OPS['maxpool']._replace(check_cases=lambda: [case])
-    monkeypatch.setitem(declarations.OPS, 'maxpool', new)
+    new = self_check.OPS['maxpool']._replace(check_cases=lambda: [case])
+    monkeypatch.setitem(self_check.OPS, 'maxpool', new)
     text = report()
     table = rows(text)
     assert "Every result is the CPU op's" in text and '- mmcv: ' in text
-    for name in ['maxpool', *declarations.cuda_ops()]:
+    for name in ['maxpool', *self_check.cuda_ops()]:
         assert table[name][0] == 'same' and float(table[name][2]) > 0
     assert table['Workload'][:4] == ['Result', 'CPU op', 'Kernel', 'mmcv']
     _, kernel, *stock, ratio = map(float, table['proposals, tiny, gamma 0.3'][1:])

@@ -1,14 +1,16 @@
 """An argument works where stock or common sense has a meaning for it. Otherwise it is named."""
 
 import pickle
+import re
 
 import numpy as np
 import pytest
 import torch
 
-from mmdet_asap import ops
+from mmdet_asap import ops, stages
 from mmdet_asap.errors import InputError
 from mmdet_asap.ops import selection
+from mmdet_asap.ops.runtime import build
 from tests.ops import inputs
 
 HARD = {'type': 'nms', 'iou_threshold': 0.5}
@@ -104,6 +106,8 @@ HUGE = np.broadcast_to(np.zeros(4), (2**33, 4))
         ('rpn_proposals', dict(tables=[None]), 'tables holds a NoneType'),
         ('rpn_proposals', dict(img_shapes=(40, 48)), 'img_shapes'),
         ('rpn_proposals', dict(scale_factors=[(0, 1)]), 'scale_factors'),
+        ('rpn_proposals', dict(scale_factors=np.array([(0.0, 1)])), 'scale_factors'),
+        ('rpn_proposals', dict(scale_factors=[(-1, 1)]), 'scale_factors'),
         ('rpn_proposals', dict(means=(0,) * 5), 'means is'),
         ('asap_nms', dict(map_sizes=(5, 6)), 'map_sizes is'),
         ('nms', dict(boxes=HUGE, scores=HUGE[:, 0]), 'past the limit'),
@@ -116,6 +120,23 @@ def test_a_bad_argument_is_named_in_one_line(name, changes, cause):
     with pytest.raises(InputError, match=cause) as caught:
         call(name, changes)
     assert '\n' not in str(caught.value)
+
+
+@pytest.mark.parametrize('name', ['nms', 'multiclass_nms'])
+def test_the_nms_settings_are_the_ops_last_arguments(name):
+    fields = stages.read_rule(HARD)._fields
+    assert build.argument_names(name)[-len(fields) :] == fields
+
+
+def test_an_empty_list_is_no_boxes():
+    assert [part.shape for part in ops.nms([], np.array([]), 0.5)] == [(0, 5), (0,)]
+
+
+def test_pickles_name_the_public_packages():
+    settings = stages.DenseSettings((stages.point_level(8),), 2, stages.read_rule(HARD))
+    objects = [table(), call('select', {}), ops.nms, stages.ASAPNMS(), settings]
+    names = set(re.findall(rb'mmdet_asap[\w.]*', pickle.dumps(objects, protocol=2)))
+    assert names == {b'mmdet_asap.ops', b'mmdet_asap.stages'}
 
 
 def test_a_result_pickles_without_its_padding():

@@ -132,12 +132,12 @@ def test_torch_says_where_its_headers_are(monkeypatch):
 def test_a_compilers_failure_is_one_line_and_a_log(monkeypatch):
     monkeypatch.setenv('BEFORE', 'echo "In file x"; echo "x.h:1: error: too old"; exit 1')
     with pytest.raises(
-        BuildError, match=r'\(x.h:1: error: too old\): see .*log, or set CXX'
+        BuildError, match=r'could not compile the ops: see .*log, or set CXX'
     ) as caught:
         load()
     assert '\n' not in str(caught.value)
     log = re.search('see (.*log)', str(caught.value))[1]
-    assert 'In file x' in Path(log).read_text()
+    assert 'In file x\nx.h:1: error: too old' in Path(log).read_text()
 
 
 @pytest.mark.parametrize(
@@ -235,7 +235,9 @@ def test_a_full_cache_costs_a_warning(monkeypatch, tmp_path, caplog):
 
 
 def test_a_full_disk_is_named_and_left_clean(monkeypatch, tmp_path):
-    monkeypatch.setenv('HALFWAY', 'echo "No space left on device"; exit 1')
+    monkeypatch.setenv('HALFWAY', 'exit 1')
+    full = shutil.disk_usage(tmp_path)._replace(free=4096)
+    monkeypatch.setattr(shutil, 'disk_usage', lambda _: full)
     with pytest.raises(BuildError, match='No space left on device.*set TMPDIR'):
         load()
     assert list((tmp_path / 'my temp').iterdir()) == []

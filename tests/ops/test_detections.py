@@ -212,15 +212,14 @@ def ones(*shapes):
         (dict(class_maps=ones((1, 3, 2, 2)) * 2), '2 maps for priors on 1 levels'),
         (dict(box_maps=ones((1, 3, 2, 2))), 'box map of 3 channels'),
         (dict(box_maps=ones((1, 4, 2, 1))), r'sizes \[2, 2\] and \[2, 1\]'),
-        (dict(box_maps=[]), '0 box maps'),
+        (dict(box_maps=[]), 'no maps in box_maps'),
         (dict(factor_maps=ones((1, 2, 2, 2))), 'factor map of 2 channels'),
         (dict(factor_maps=ones((2, 1, 2, 2))), 'for 1 images'),
         (dict(image_sizes=SIZES), 'Got 3 sizes for 1 images'),
         (dict(image_sizes=torch.tensor(SIZES)), 'Got 3 sizes for 1 images'),
-        (dict(image_sizes=torch.ones(2)), r'sizes of shape \[2\]'),
-        (dict(scales=SCALES), 'Got 3 scale_factors'),
+        (dict(image_sizes=torch.ones(2)), 'not one pair an image'),
+        (dict(scales=SCALES), 'not one pair an image'),
         (dict(scales=[(0, 1)]), 'above 0'),
-        (dict(settings=replace(POINTS, activation='relu')), "activation is 'relu'"),
         (dict(settings=replace(POINTS, score_threshold=math.nan)), 'score_threshold is NaN'),
     ],
 )
@@ -299,3 +298,11 @@ def test_the_box_stage_exports_for_any_batch_and_number_of_rois():
     for other in (inputs(3, 70), inputs(1, 5)):
         assert_identical(model(other), detect(*other))
         assert model(other)[3].all()
+
+
+@pytest.mark.parametrize(
+    'change', [dict(activation='relu'), dict(top_k_per='levels'), dict(nms={'iou_threshold': 0.5})]
+)
+def test_a_wrong_setting_is_named_at_once(change):
+    with pytest.raises(InputError, match=f'{next(iter(change))} is '):
+        replace(POINTS, **change)

@@ -4,7 +4,6 @@ import torch
 
 from mmdet_asap.errors import InputError
 from mmdet_asap.ops import asap_nms, neighbor_table, rpn_proposals
-from mmdet_asap.ops.proposals import rpn_work
 from tests.ops import inputs, references
 from tests.ops.references import array
 
@@ -48,7 +47,10 @@ def test_gamma_changes_which_of_12000_candidates_are_kept(device, kept):
 
 
 def test_the_work_ends_at_the_limit():
-    few, many = (rpn_work(*scene('cpu', 0.3), max_per_img=kept)[0] for kept in (100, 2000))
+    few, many = (
+        rpn_proposals(*scene('cpu', 0.3), max_per_img=kept, _count_work=True).counts[0]
+        for kept in (100, 2000)
+    )
     assert 100 <= few[0] < many[0] == 1000  # candidates reached, of nms_pre
     assert 0 < few[1] < many[1] < 1000 * 999 / 2  # IoU tests
 

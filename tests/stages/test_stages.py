@@ -151,3 +151,21 @@ def test_deltas_that_do_not_fit_are_named():
     inputs = [torch.zeros(2, 4)], [torch.zeros(2, 4)], [torch.zeros(2, 8)], SIZES[:1]
     with pytest.raises(InputError, match=r'Deltas of shape \[2, 8\]'):
         stages.final_boxes(*inputs, stages.BoxSettings(RULE))
+
+
+@pytest.mark.parametrize('coder', [stages.DistanceCoder(), stages.HostCoder(lambda p, c, _: c)])
+def test_both_routes_take_numpy_maps_and_every_form_of_no_limit(coder):
+    nms = stages.read_rule({'iou_threshold': 1})
+    settings = stages.DenseSettings((stages.point_level(8),), 2, nms, coder)
+    maps = torch.rand(1, 2, 3, 3), torch.rand(1, 4, 3, 3)
+    for none in (None, -1, torch.inf):
+        unlimited = replace(settings, candidates=none, limit=none)
+        found = stages.dense_detections(maps[0].numpy(), [maps[1].numpy()], [None], unlimited)
+        assert found.counts.tolist() == [18]
+
+
+def test_a_box_head_takes_numpy_arrays():
+    rois, logits = torch.tensor([[[0.0, 0, 9, 9], [20, 20, 30, 30]]]), torch.ones(1, 2, 3)
+    settings = stages.BoxSettings(stages.read_rule({'iou_threshold': 0.5}))
+    found = stages.final_boxes(rois.numpy(), logits.numpy(), None, [(40, 40)], settings)
+    assert found.counts.tolist() == [4]

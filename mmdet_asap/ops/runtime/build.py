@@ -1,6 +1,7 @@
 """Compiles the CPU and CUDA libraries against the installed torch, into a cache, and loads them."""
 
 import contextlib
+import functools
 import hashlib
 import logging
 import os
@@ -11,6 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,10 +20,12 @@ from ...cache import cache_folder
 from ...errors import BuildError, InputError
 from ...files import replacing, scratch_folder
 from . import nvcc, toolchain
-from .declarations import OPS
 from .toolchain import SOURCES, Recipe
 
-_SEAL = hashlib.sha256().digest_size
+# Each op's fake kernel, which gives its results' shapes. `dispatch.declare` adds them.
+FAKES: dict[str, Callable[..., Any]] = {}
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 _log = logging.getLogger(__name__)
 _lock = threading.Lock()
@@ -52,10 +56,23 @@ def load() -> Path:
             library = library_path()
             open_library(library, toolchain.recipe)
             if hasattr(torch.library, 'register_fake'):  # from torch 2.4
-                for name, declaration in OPS.items():
-                    torch.library.register_fake(f'mmdet_asap::{name}', declaration.fake)
+                for name in FAKES:
+                    fake = functools.partial(_call_fake, name)
+                    torch.library.register_fake(f'mmdet_asap::{name}', fake)
             _loaded = library
     return _loaded
+
+
+def argument_names(name: str) -> tuple[str, ...]:
+    """An op's arguments, in the order of its schema."""
+    load()
+    schema = getattr(torch.ops.mmdet_asap, name).default._schema
+    return tuple(argument.name for argument in schema.arguments)
+
+
+def _call_fake(name: str, *values: Any) -> Any:
+    # torch leaves out the last arguments where they have their defaults.
+    return FAKES[name](**dict(zip(argument_names(name), values, strict=False)))
 
 
 def describe() -> dict[str, str]:
@@ -120,12 +137,12 @@ def _store(built: Path, library: Path, subject: str) -> bool:
 
 
 def _is_whole(library: Path) -> bool:
-    """Loading a library that was cut short would kill the process without a word."""
+    """Whether a cached library is intact. Loading a truncated one would kill the process."""
     try:
         content = library.read_bytes()
     except OSError:
         return False
-    return hashlib.sha256(content[:-_SEAL]).digest() == content[-_SEAL:]
+    return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
 
 
 def _open(library: Path) -> None:
@@ -139,7 +156,7 @@ def _open(library: Path) -> None:
 
 
 def _digest(device: str, kernel_flags: Sequence[str]) -> str:
-    """Of all that a library depends on but its compiler, which need not be there to load it."""
+    """A hash of all that a library depends on, except the compiler, which loading does not need."""
     digest = hashlib.sha256()
     patterns = 'core/*', f'{device}/*', 'binding/*.h', f'binding/{device}.cpp'
     sources = [path for pattern in patterns for path in sorted(SOURCES.glob(pattern))]

@@ -9,16 +9,15 @@ import torch
 
 from ...errors import BuildError, InputError
 from . import build, nvcc, self_check
-from .declarations import cuda_ops
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _library: Path | BuildError | None = None
 _obstacles: dict[str, str | None] = {}  # of the ops that are decided
-_warned: set[str] = set()
+_warned: set[str | None] = set()
 
 
 def has_kernel(name: str, device: torch.device) -> bool:
-    """An op's first call builds and checks its kernel, and warns if that cannot be used."""
+    """Whether the op has a usable kernel. The first call builds and checks it, or warns."""
     if name in _obstacles and not _obstacles[name]:
         return True
     if torch.cuda.is_current_stream_capturing():
@@ -28,9 +27,11 @@ def has_kernel(name: str, device: torch.device) -> bool:
             else f'The first CUDA call of {name} checks its kernel, which a CUDA graph cannot '
             'capture: call the op once before the capture.'
         )
-    cause = obstacle(name, device)
-    if cause and cause not in _warned and not _switched_off():
+    with _lock:
+        cause = obstacle(name, device)
+        is_news = cause not in _warned
         _warned.add(cause)
+    if cause and is_news and not _switched_off():
         message = f'mmdet_asap: CUDA tensors take a slower path. {cause}'
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return not cause
@@ -52,7 +53,7 @@ def status() -> str:
         return f'none. {error}'
     if not torch.cuda.is_available():
         return f'built, but not checked, as no GPU is visible ({library})'
-    device, names = torch.device('cuda', torch.cuda.current_device()), cuda_ops()
+    device, names = torch.device('cuda', torch.cuda.current_device()), self_check.cuda_ops()
     failed = {name: cause for name in names if (cause := obstacle(name, device))}
     checked = f'checked on {torch.cuda.get_device_name()}'
     if not failed:
@@ -68,14 +69,15 @@ def load() -> Path:
         raise BuildError('This torch was not built for CUDA.')
     if _switched_off():
         raise BuildError('MMDET_ASAP_CUDA is 0: unset it to use the CUDA kernels.')
-    if _library is None:
-        try:
-            codes = nvcc.architectures()
-            path = build.cuda_library_path(codes)
-            build.open_library(path, lambda: nvcc.recipe(codes))
-            _library = path
-        except BuildError as error:
-            _library = error
+    with _lock:
+        if _library is None:
+            try:
+                codes = nvcc.architectures()
+                path = build.cuda_library_path(codes)
+                build.open_library(path, lambda: nvcc.recipe(codes))
+                _library = path
+            except BuildError as error:
+                _library = error
     if isinstance(_library, BuildError):
         raise _library
     return _library
@@ -86,7 +88,7 @@ def _switched_off() -> bool:
 
 
 def _enable(name: str, device: torch.device) -> str | None:
-    """Puts the kernel behind its op, or says what is in the way."""
+    """Checks the kernel and registers it for CUDA tensors, or returns why it cannot be used."""
     build.load()
     try:
         library = load()
@@ -97,12 +99,12 @@ def _enable(name: str, device: torch.device) -> str | None:
     except torch.cuda.OutOfMemoryError:  # says nothing about the kernel
         raise
     except RuntimeError as error:
-        cause = str(error).partition('\n')[0]
-        cure = (
+        cause = ' '.join(str(error).split())
+        hint = (
             f'delete {library}, and run `mmdet-asap setup` with the CUDA {torch.version.cuda} '
             'toolkit and with this card in TORCH_CUDA_ARCH_LIST'
         )
-        return f'The CUDA kernel of {name} does not run ({cause}): {cure}.'
+        return f'The CUDA kernel of {name} does not run ({cause}): {hint}.'
     if not agrees:
         return f'The CUDA kernel of {name} disagrees with the CPU op: please report this.'
     torch.ops.mmdet_asap_cuda.enable(name)

@@ -20,7 +20,7 @@ USUAL_HOME = '/usr/local/cuda'
 
 
 def find() -> str | None:
-    """pip's comes before the system's, as only it is sure to be of torch's CUDA version."""
+    """The path of nvcc. pip's comes before the system's, which may not match torch's CUDA."""
     chosen = os.environ.get('CUDA_HOME') or os.environ.get('CUDA_PATH')
     from_pip = [Path(folder, 'nvidia', f'cu{_major()}').absolute() for folder in sys.path]
     places = [f'{home}/bin/nvcc' for home in [chosen, *from_pip] if home]
@@ -66,12 +66,12 @@ def architectures() -> list[str]:
 def command() -> list[str]:
     nvcc = find()
     if nvcc is None:
-        cure = (
+        hint = (
             f"run `pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl]=={torch.version.cuda}.*'`"
             if _major() >= 13  # pip's earlier toolkits have no nvcc
             else f'install the CUDA {torch.version.cuda} toolkit and set CUDA_HOME to it'
         )
-        raise BuildError(f'nvcc was not found: {cure}, then run `mmdet-asap setup`.')
+        raise BuildError(f'nvcc was not found: {hint}, then run `mmdet-asap setup`.')
     host = toolchain.compiler()
     # nvcc takes one word, so it cannot follow a CXX such as "ccache g++".
     chosen = ['-ccbin', host[0]] if os.environ.get('CXX') and len(host) == 1 else []
@@ -87,7 +87,7 @@ def compile_kernel(source: Path, codes: Sequence[str]) -> list[str]:
 
 
 def compile_binding() -> list[str]:
-    """nvcc hands it to the host's compiler, with the toolkit's headers."""
+    """The command for the binding. nvcc passes it to g++, with the toolkit's headers."""
     standard, *others = toolchain.binding_flags()
     flags = [standard, f'-Xcompiler={",".join(others)}', *toolchain.binding_sources('cuda')]
     return [*command(), *flags]

@@ -1,13 +1,20 @@
 """Compares each CUDA kernel with the CPU op, bit for bit, on a small input."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .declarations import OPS
+from . import build
+
+# For each op with a CUDA kernel, a function that yields its arguments for the check, by name.
+CASES: dict[str, Callable[[], Iterable[dict[str, Any]]]] = {}
+
+
+def cuda_ops() -> list[str]:
+    return list(CASES)
 
 
 def agrees(name: str, device: torch.device) -> bool:
@@ -32,14 +39,14 @@ def identical(results: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
 
 
 def cases_of(name: str) -> list[tuple[Any, ...]]:
-    """The op's arguments in each case. An op with no CUDA kernel has no case."""
-    make = OPS[name].check_cases
-    return list(make()) if make else []
+    """The op's positional arguments in each case."""
+    keys = build.argument_names(name)
+    return [tuple(case[key] for key in keys) for case in CASES[name]()]
 
 
 def cases() -> list[tuple[str, tuple[Any, ...]]]:
-    """Each case of each op, after its name."""
-    return [(name, arguments) for name in OPS for arguments in cases_of(name)]
+    """(name, arguments) for each case of each op."""
+    return [(name, arguments) for name in CASES for arguments in cases_of(name)]
 
 
 class Samples:

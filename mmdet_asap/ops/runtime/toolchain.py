@@ -19,6 +19,7 @@ import torch
 from ...errors import BuildError
 
 SOURCES = Path(__file__).parents[1] / 'csrc'
+_BUILD_BYTES = 64 << 20  # more than the temporary files of a build take
 _COMMON = ['-fPIC', '-fvisibility=hidden', '-DNDEBUG']
 _AVX2 = ['-mavx2', '-mbmi', '-mbmi2']
 INSTRUCTION_SETS = {
@@ -35,7 +36,7 @@ class Recipe(NamedTuple):
     compiles: list[list[str]]
     link: list[str]
     libraries: list[str]
-    cure: str
+    hint: str
 
 
 def instruction_set() -> str:
@@ -76,7 +77,7 @@ def compiler_version() -> str:
 
 
 def mmcv_headers() -> Path | None:
-    """Found without importing mmcv, which may have no ops of its own."""
+    """The folder of mmcv's C++ headers, if any. It does not import mmcv, which may lack ops."""
     spec = importlib.util.find_spec('mmcv')
     for package in (spec and spec.submodule_search_locations) or ():
         headers = Path(package, 'ops', 'csrc', 'common')
@@ -133,24 +134,20 @@ def run(command: Sequence[str], output: Path, recipe: Recipe) -> None:
     try:
         done = subprocess.run(
             command,
-            env={**os.environ, 'LC_ALL': 'C'},  # its messages are read below
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             errors='replace',
         )
     except OSError as error:
-        raise BuildError(f'{command[0]} does not run ({error.strerror}): {recipe.cure}.') from error
+        raise BuildError(f'{command[0]} does not run ({error.strerror}): {recipe.hint}.') from error
     if done.returncode == 0:
         return
-    for code in (errno.ENOSPC, errno.EDQUOT):
-        if os.strerror(code) in done.stdout:
-            raise OSError(code, os.strerror(code))
+    if shutil.disk_usage(output.parent).free < _BUILD_BYTES:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     handle, log = tempfile.mkstemp(prefix='mmdet_asap-', suffix='.log')
     with open(handle, 'w', encoding='utf-8') as file:
         file.write(f'{shlex.join(command)}\n{done.stdout}')
-    errors = (line for line in done.stdout.splitlines() if 'error' in line or 'fatal' in line)
-    cause = next(errors, f'exit status {done.returncode}').strip()
     raise BuildError(
-        f'{command[0]} could not compile {recipe.subject} ({cause}): see {log}, or {recipe.cure}.'
+        f'{command[0]} could not compile {recipe.subject}: see {log}, or {recipe.hint}.'
     )
