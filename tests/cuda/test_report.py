@@ -91,9 +91,8 @@ def test_stocks_steps_and_ours_give_the_same_detections(kind, monkeypatch):
 
 def test_every_declared_op_is_checked_and_timed(report, monkeypatch):
     pytest.importorskip('mmcv.ops', exc_type=ImportError)
-    case = torch.ones(1, 1, 1, 3), torch.tensor([[3, 1, -1, 3, 1]])
-    new = self_check.OPS['maxpool']._replace(check_cases=lambda: [case])
-    monkeypatch.setitem(self_check.OPS, 'maxpool', new)
+    case = dict(logits=torch.ones(1, 1, 1, 3), windows=torch.tensor([[3, 1, -1, 3, 1]]))
+    monkeypatch.setitem(self_check.CASES, 'maxpool', lambda: [case])
     text = report()
     table = rows(text)
     assert "Every result is the CPU op's" in text and '- mmcv: ' in text
