@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +14,12 @@ from mmdet_asap.files import check_output, replacing
 if TYPE_CHECKING:
     from mmengine import Config
 
-    from mmdet_asap.analysis.exported import Check
+    from mmdet_asap.analysis.exported import Comparison
     from mmdet_asap.export.graph import Graph
     from mmdet_asap.export.metadata import Metadata
 
 _PICTURES = 3
 _LARGEST_SIDE = 8192
-# Below this share of matched detections, the cause is no rounding. A few always may differ.
-_LEAST_MATCHED, _SPARE = 0.9, 2
 
 
 def main(argv: Sequence[str]) -> None:
@@ -28,16 +27,14 @@ def main(argv: Sequence[str]) -> None:
 
     import mmcv
 
-    from mmdet_asap.analysis.exported import check
+    from mmdet_asap.analysis.exported import compare
     from mmdet_asap.analysis.report import progress
     from mmdet_asap.engine.checkpoints import choose_checkpoint, load_weights
     from mmdet_asap.engine.config_errors import config_errors
     from mmdet_asap.engine.configs import input_files, load_config
-    from mmdet_asap.export import load, writing
-    from mmdet_asap.export.classes import class_names
+    from mmdet_asap.export import writing
+    from mmdet_asap.export.configs import class_names, describe, resize_rule
     from mmdet_asap.export.detector import runtimes_for
-    from mmdet_asap.export.metadata import Metadata
-    from mmdet_asap.export.pipeline import resize_rule
 
     runtimes_for(args.out)
     options, splits = parse_options(args.cfg_options), ['test'] if args.data_root else []
@@ -54,19 +51,37 @@ def main(argv: Sequence[str]) -> None:
         if picture is None:
             raise InputError(f'Cannot read the image {file}. Replace or remove it.')
     classes = class_names(cfg, load_weights(graph.model, source), graph.heads.classes)
-    metadata = Metadata(classes, rule, graph.heads.masks and graph.heads.masks.threshold)
+    metadata = describe(graph, rule, classes)
     with replacing(args.out) as scratch:
-        progress('Tracing the detector')
-        writing.write(writing.trace(graph, rule), graph, metadata, scratch)
+        try:
+            progress('Tracing the detector')
+            detector = _write_and_check(graph, metadata, scratch, pictures[0])
+        except InputError:
+            if not rule.size:
+                raise
+            # Some layers, such as Swin's, turn the batch size into a constant as they are traced.
+            progress('Tracing it again, for one image at a time')
+            metadata = replace(metadata, batch_size=1)
+            detector = _write_and_check(graph, metadata, scratch, pictures[0])
         progress(f'Comparing the file with the model on {origin}')
-        result = check(graph.model, load(scratch), pictures)
-        if result.matched + _SPARE < _LEAST_MATCHED * result.detections:
-            raise InputError(
-                f"The file matches {result.matched} of the model's {result.detections} detections, "
-                'and was not saved. If the layers branch on the image size, give --size H W.'
-            )
+        result = compare(graph.model, detector, pictures)
     print(f'Saved {args.out} ({os.path.getsize(args.out) / 1e6:.1f} MB).')
     print(*_notes(cfg, graph, metadata, args), *_summary(result, len(pictures)), sep='\n')
+
+
+def _write_and_check(graph: 'Graph', metadata: 'Metadata', path: Path, picture: Any) -> Any:
+    """Returns the file, loaded. Raises InputError if it differs from the model."""
+    from mmdet_asap.analysis.exported import find_difference
+    from mmdet_asap.export import load, writing
+
+    writing.write(writing.trace(graph, metadata), graph, metadata, path)
+    detector = load(path)
+    if difference := find_difference(graph.model, detector, picture):
+        hint = 'Check that no layer is random or reads a tensor as a Python number'
+        if not metadata.resize.size:
+            hint = f'If the layers depend on the size, give {writing.size_advice(metadata.resize)}'
+        raise InputError(f'The file was not saved, as {difference}. {hint}.')
+    return detector
 
 
 def build_graph(cfg: 'Config', exact_nms: bool) -> 'Graph':
@@ -87,7 +102,7 @@ def build_graph(cfg: 'Config', exact_nms: bool) -> 'Graph':
 
 
 def _picture_files(cfg: 'Config', args: argparse.Namespace) -> tuple[list[str], str]:
-    """What to compare on, and its name for the user."""
+    """The pictures to compare on, and where they come from, in words."""
     from mmdet_asap.analysis.images import build_dataset
     from mmdet_asap.analysis.pictures import pictures_in
     from mmdet_asap.demo import data_root
@@ -114,7 +129,8 @@ def _notes(
     size, proposals = metadata.resize.size, graph.heads.proposals
     if size:
         why = '' if args.size else ', the one size that the test pipeline gives'
-        yield f'Its graph takes any batch at {size[0]} x {size[1]}{why}.'
+        batch = 'one image' if metadata.batch_size else 'any batch'
+        yield f'Its graph takes {batch} at {size[0]} x {size[1]}{why}.'
     else:
         yield 'Its graph takes any batch and image size.'
     if network := option(cfg, 'network'):
@@ -123,17 +139,14 @@ def _notes(
         yield 'In ONNX, ASAP-NMS is a loop, and slower than exact NMS. --exact-nms gives that.'
 
 
-def _summary(result: 'Check', pictures: int) -> Iterator[str]:
+def _summary(result: 'Comparison', pictures: int) -> Iterator[str]:
     if result.detections:
         yield (
             f"{result.same} of {result.detections} detections are the model's but for rounding. "
             f'{result.matched} match by label and IoU.'
         )
     else:
-        yield 'Neither finds anything in these images. To compare them, give other --images.'
-    if result.mask_pixels:
-        share = result.same_mask_pixels / result.mask_pixels
-        yield f'Their masks share {share:.2%} of their pixels.'
+        yield 'Neither the file nor the model finds anything in these images.'
     model, file = result.model_ms / pictures, result.file_ms / pictures
     yield f'The accelerated model takes {model:,.1f} ms an image, and the file {file:,.1f} ms.'
 

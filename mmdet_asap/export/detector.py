@@ -10,8 +10,7 @@ import numpy as np
 
 from ..errors import BuildError, InputError
 from ..files import StrPath
-from .masks import paste
-from .resizing import Resized
+from .metadata import verify_onnx_checksum
 from .runtimes import RUNTIMES, Runtime
 
 _MOST_AT_ONCE = 8  # pictures, which bounds the memory that a long list takes
@@ -27,11 +26,11 @@ class Found(NamedTuple):
 
 
 class ExportedDetector:
-    """Call it on a BGR picture, or on a list of them."""
+    """A loaded file. Call it on a BGR picture, or on a list of them, from any thread."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime, self.metadata = runtime, runtime.metadata
-        self.classes = self.metadata.classes
+    def __init__(self, path: str, runtime: Runtime) -> None:
+        self.path, self.runtime, self.metadata = path, runtime, runtime.metadata
+        self.classes, self.final_score_thr = self.metadata.classes, self.metadata.final_score_thr
 
     @overload
     def __call__(self, pictures: np.ndarray) -> Found: ...
@@ -40,19 +39,26 @@ class ExportedDetector:
     def __call__(self, pictures: Any) -> Any:
         if not isinstance(pictures, list | tuple):
             return self([pictures])[0]
-        rule = self.metadata.resize
+        rule, at_once = self.metadata.resize, self.metadata.batch_size or _MOST_AT_ONCE
         # Padding a picture to a larger neighbour's size would change its detections.
         by_size = defaultdict(list)
         for index, picture in enumerate(pictures):
             by_size[rule.sizes(*_size_of(picture))[-1]].append(index)
         found = {}
         for indices in by_size.values():
-            for first in range(0, len(indices), _MOST_AT_ONCE):
-                batch = indices[first : first + _MOST_AT_ONCE]
-                outputs = self.runtime.run(*as_inputs([rule.apply(pictures[i]) for i in batch]))
+            for first in range(0, len(indices), at_once):
+                batch = indices[first : first + at_once]
+                outputs = self.runtime.run(*self.inputs([pictures[index] for index in batch]))
                 for row, index in enumerate(batch):
                     found[index] = self.found(outputs, row, _size_of(pictures[index]))
         return [found[index] for index in range(len(pictures))]
+
+    def inputs(self, pictures: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The graph's inputs, for pictures that resize to one shape."""
+        pixels, *pairs = zip(*map(self.metadata.resize.apply, pictures), strict=True)
+        if self.metadata.takes_original_sizes:
+            pairs.append(tuple(map(_size_of, pictures)))
+        return [np.stack(pixels), *(np.array(pair, np.float32) for pair in pairs)]
 
     def found(self, outputs: Sequence[np.ndarray], row: int, size: tuple[int, int]) -> Found:
         """One picture's part of the graph's padded outputs."""
@@ -60,12 +66,29 @@ class ExportedDetector:
         boxes, scores, labels = (whole[row, :count].copy() for whole in outputs[:3])
         if threshold is None:
             return Found(boxes, scores, labels, None)
-        return Found(boxes, scores, labels, paste(outputs[4][row, :count], boxes, size, threshold))
+        masks = paste_masks(outputs[4][row, :count], boxes, size, threshold)
+        return Found(boxes, scores, labels, masks)
 
 
-def as_inputs(batch: Sequence[Resized]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    pixels, sizes, scales = zip(*batch, strict=True)
-    return np.stack(pixels), np.array(sizes, np.float32), np.array(scales, np.float32)
+def paste_masks(
+    masks: np.ndarray, boxes: np.ndarray, size: tuple[int, int], threshold: float
+) -> np.ndarray:
+    """`ops.paste_masks` in numpy: (K, height, width) bool from (K, h, w) probabilities."""
+    result = np.zeros((len(masks), *size), bool)
+    for whole, mask, (x1, y1, x2, y2) in zip(result, masks, boxes, strict=True):
+        rows, down = _weights(y1, y2, size[0], mask.shape[0])
+        columns, across = _weights(x1, x2, size[1], mask.shape[1])
+        whole[rows, columns] = down @ mask @ across.T >= threshold
+    return result
+
+
+def _weights(low: float, high: float, pixels: int, cells: int) -> tuple[slice, np.ndarray]:
+    """The pixels within one of a box along a side, and their bilinear weights on a mask's cells."""
+    first, end = np.clip([np.floor(low) - 1, np.ceil(high) + 1], 0, pixels).astype(int)
+    centres = np.arange(first, end) + 0.5
+    shares = (centres - low) / (high - low) if high != low else np.full_like(centres, 0.5)
+    distances = np.abs(shares[:, None] * cells - 0.5 - np.arange(cells))
+    return slice(first, end), (1 - distances).clip(min=0).astype(np.float32)
 
 
 def _size_of(picture: Any) -> tuple[int, int]:
@@ -81,7 +104,7 @@ def _size_of(picture: Any) -> tuple[int, int]:
 
 
 def runtimes_for(path: StrPath) -> list[str]:
-    """Those that run a file of this name, the default first."""
+    """The runtimes that take a file of this name, the default first."""
     suffix = os.path.splitext(path)[1].lower()
     if suffix not in RUNTIMES.values():
         raise InputError(f'{path} ends in neither .pt2 nor .onnx. Give a name that does.')
@@ -108,10 +131,12 @@ def load(path: StrPath, runtime: str | None = None, threads: int | None = None) 
         open(path, 'rb').close()
     except OSError as error:
         raise InputError(f'Cannot read {path}: {error.strerror}. Check the path.') from error
+    if runtime != 'torch':
+        verify_onnx_checksum(path)
     try:
         module = importlib.import_module(f'.runtimes.{runtime}', __package__)
     except ImportError as error:
         raise BuildError(
             f'{path} needs {runtime} ({error}). Run `pip install {runtime}`.'
         ) from None
-    return ExportedDetector(module.Session(path, threads))
+    return ExportedDetector(path, module.Session(path, threads))

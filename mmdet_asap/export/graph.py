@@ -1,6 +1,6 @@
 """A detector as one function of tensors, from resized pictures to padded detections.
 
-Shapes are those of `stages`. The model lends its layers, and the stages do the rest.
+It calls the model's layers, and the functions of `stages`, whose shape letters it uses.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ Maps = Sequence[Tensor]
 
 
 class Graph(nn.Module):
-    """Raises InputError for a model that it does not cover. `model` must be accelerated."""
+    """An accelerated model as export traces it. Raises InputError for one that is not covered."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -29,17 +29,26 @@ class Graph(nn.Module):
         self.rescorer = PaddedRescorer.of(model, self.heads.settings.limit)
         self.rows = PaddedRows.of(model)
 
-    def forward(self, images: Tensor, sizes: Tensor, scales: Tensor) -> tuple[Tensor, ...]:
-        """
+    def forward(
+        self, images: Tensor, sizes: Tensor, scales: Tensor, original_sizes: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """Returns padded boxes, scores and labels, their counts, and perhaps masks.
+
         Args:
             images: (B, H, W, 3) uint8 in BGR, each at the top left of its plane.
             sizes: (B, 2) the height and width of each.
             scales: (B, 2) the (x, y) factors by which each was resized.
+            original_sizes: (B, 2) for a rescorer, where `sizes` include the pipeline's padding.
         """
         maps = self.model.extract_feat(_normalised(images, sizes, self.model.data_preprocessor))
         found, *masks = self.heads.detect(maps, sizes, scales)
         if self.rescorer is not None:
-            found = found._replace(scores=self.rescorer(found, (sizes.flip(1) / scales).round()))
+            if original_sizes is None:
+                original_sizes = (sizes / scales.flip(1)).round()
+            # Attention over an image without detections would give NaN, so it gets a padded row.
+            some = found._replace(counts=found.counts.clamp(min=1))
+            scores = self.rescorer(some, original_sizes.flip(1))
+            found = found._replace(scores=torch.where(found.labels >= 0, scores, 0))
         return (*found, *masks) if self.rows is None else self.rows.pick(found, *masks)
 
 
@@ -136,7 +145,7 @@ class TwoStages:
 
 
 def _filled(found: Any, limit: int | None) -> Detections:
-    """With `limit` rows. A number that followed the image's size would slow tracing and loading."""
+    """Pads to `limit` rows. A number that varied with the image would slow tracing and loading."""
     boxes, scores, labels, counts = found
     if not limit:
         return Detections(*found)

@@ -1,16 +1,23 @@
-"""What an exported file says about itself, as JSON."""
+"""What an exported file says about itself: its inputs and outputs, its JSON and its checksum."""
 
+import hashlib
 import json
+import textwrap
 from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
 from ..errors import InputError
 from ..files import StrPath
 from .resizing import ResizeRule
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEY = 'mmdet_asap.json'  # among a .pt2's extra files, or an ONNX model's metadata
-INPUTS = 'images', 'sizes', 'scales'
-OUTPUTS = 'boxes', 'scores', 'labels', 'counts', 'masks'
+CHECKSUM_KEY = 'mmdet_asap.sha256'  # the last entry of an ONNX model's metadata
+CHECKSUM_DIGITS = 64
+INPUTS = 'images', 'sizes', 'scales', 'original_sizes'  # most files take the first three
+OUTPUTS = 'boxes', 'scores', 'labels', 'counts', 'masks'  # most files give the first four
+HEAD_OUTPUT = 'head_output_{}'  # names the heads' raw outputs within a graph, from 0
 OUTSIDE = 'stage__'  # starts the name of each ONNX node that is none of the network's layers
 
 
@@ -19,34 +26,79 @@ class Metadata:
     classes: list[str]
     resize: ResizeRule
     mask_threshold: float | None = None  # None: the file gives no masks
+    final_score_thr: float | list[float] | None = None  # which the graph applies
+    takes_original_sizes: bool = False
+    batch_size: int | None = None  # the only one that the graph takes. None: any
+    format_version: int = FORMAT_VERSION  # 1 lacks the three fields above
 
     def to_json(self) -> str:
-        return json.dumps({'format_version': FORMAT_VERSION, **asdict(self)})
+        return json.dumps(asdict(self))
 
     @classmethod
     def from_json(cls, text: str | bytes | None, path: StrPath) -> 'Metadata':
         try:
             content = json.loads(text or '')
-            if (version := content['format_version']) == FORMAT_VERSION:
-                rule = ResizeRule(**content['resize'])
-                return cls(content['classes'], rule, content['mask_threshold'])
-        except (ValueError, LookupError, TypeError) as error:
-            raise not_ours(path) from error
+            if (version := content['format_version']) <= FORMAT_VERSION:
+                return cls(**{**content, 'resize': ResizeRule(**content['resize'])})
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise damaged(path) from error
         raise InputError(
             f'{path} has format version {version}, and this release reads {FORMAT_VERSION}. '
             'Upgrade mmdet_asap.'
         )
 
 
+def format_1_has_final_score_thr(detector: Any) -> bool:
+    """Whether a loaded file is of format 1, and applies a threshold that its metadata omits.
+
+    Such a graph, and no other of that format, holds `(row < count) & (score > threshold)`.
+    """
+    if detector.metadata.format_version != 1:
+        return False
+    if detector.path.lower().endswith('.pt2'):
+        calls = [
+            [str(node.target) for node in (call, *call.all_input_nodes)]
+            for call in detector.runtime.module.graph.nodes
+        ]
+        return ['aten.__and__.Tensor', 'aten.lt.Tensor', 'aten.gt.Tensor'] in calls
+    try:
+        import onnx
+    except ImportError:
+        return False
+    nodes = [own for own in onnx.load(detector.path).graph.node if own.name.startswith(OUTSIDE)]
+    kinds = {name: node.op_type for node in nodes for name in node.output}
+    calls = [[node.op_type, *map(kinds.get, node.input)] for node in nodes]
+    return ['And', 'Less', 'Greater'] in calls
+
+
+def checksum(content: bytes) -> bytes:
+    """The digits with which an .onnx file ends: the SHA-256 of all that precedes them."""
+    return hashlib.sha256(memoryview(content)[:-CHECKSUM_DIGITS]).hexdigest().encode()
+
+
+def verify_onnx_checksum(path: str) -> None:
+    """Raises if an .onnx file has a checksum that does not fit. The runtimes notice no damage."""
+    content = Path(path).read_bytes()
+    has_checksum = CHECKSUM_KEY.encode() in content[-2 * CHECKSUM_DIGITS :]
+    if has_checksum and not content.endswith(checksum(content)):
+        raise InputError(
+            f'{path} is damaged or was edited: its checksum does not fit. Copy or export it again.'
+        )
+
+
+def brief(error: BaseException) -> str:
+    """A library's error, short enough to quote in a message of one line."""
+    return textwrap.shorten(f'{type(error).__name__}: {error}', 250)
+
+
 def unloadable(path: StrPath, runtime: str, error: Exception) -> InputError:
-    cause = ' '.join(str(error).split())[-200:]
     return InputError(
-        f'{runtime} cannot load {path} ({cause}). If the file is cut short or damaged, copy it '
-        f'again. Otherwise upgrade {runtime}.'
+        f'{runtime} cannot load {path} ({brief(error)}). If the file is cut short or damaged, copy '
+        f'it again. Otherwise upgrade {runtime}.'
     )
 
 
-def not_ours(path: StrPath) -> InputError:
+def damaged(path: StrPath) -> InputError:
     return InputError(
         f'{path} is cut short or damaged, or is no file of `mmdet-asap export`. Copy or export it '
         'again.'

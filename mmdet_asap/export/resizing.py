@@ -1,5 +1,6 @@
 """Turns a picture into an exported graph's input, as its config's test pipeline did."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -12,19 +13,20 @@ _ONE = 2048  # OpenCV's weights have 11 bits
 
 class Resized(NamedTuple):
     pixels: np.ndarray  # (H, W, 3) uint8, with the picture at the top left
-    size: Pair  # of the part that counts
+    size: Pair  # of the resized picture, with the pipeline's padding
     scale: tuple[float, float]  # (x, y) factors from the original
 
 
 @dataclass(frozen=True)
 class ResizeRule:
-    """
+    """How a picture is resized and padded.
+
     Attributes:
         fit: how a picture is brought to `scale`. 'stretch' gives that size, 'inside' keeps the
             shape, and 'sides' also turns `scale` to suit the picture.
         pad_value: the pipeline's own padding, in BGR, which counts as picture. None: it has none.
         pad_to, pad_multiple: that padding makes a square, or a size, and then a multiple.
-        multiple: both sides of the graph's input are multiples of this.
+        multiple: the model then pads to a multiple of this, which does not count as picture.
         size: the only size that the graph takes. None: any.
     """
 
@@ -35,6 +37,16 @@ class ResizeRule:
     pad_multiple: int = 1
     multiple: int = 1
     size: Pair | None = None
+
+    @property
+    def input_multiple(self) -> int:
+        """What divides both sides of every input. The model's padding can undo the pipeline's."""
+        return self.multiple if self.pad_multiple % self.multiple else self.pad_multiple
+
+    @property
+    def size_step(self) -> int:
+        """What must divide both sides of a fixed `size`, so that neither padding exceeds it."""
+        return math.lcm(self.multiple, self.pad_multiple)
 
     def sizes(self, height: int, width: int) -> tuple[Pair, Pair, Pair]:
         """A picture's size once resized, with the pipeline's padding, and as the graph's input."""
@@ -64,7 +76,7 @@ def _rounded_up(size: Pair, multiple: int) -> Pair:
 
 
 def resize(picture: np.ndarray, size: Pair) -> np.ndarray:
-    """Bilinear, in OpenCV's integer arithmetic. Other rounding would move the detections."""
+    """`cv2.resize` in numpy, to the bit: other rounding would move the detections."""
     if picture.shape[:2] == size:
         return picture
     top, bottom, down = _neighbours(picture.shape[0], size[0])

@@ -10,10 +10,12 @@ from mmengine.model import BaseModel
 from mmengine.structures import InstanceData
 
 from ..errors import InputError
-from .detector import load
+from .detector import ExportedDetector, load
+from .metadata import format_1_has_final_score_thr
 
 
 def use_file(cfg: Config, path: str, runtime: str | None) -> None:
+    """Replaces a config's model by an exported file."""
     cfg.model = dict(type='mmdet.ExportedFile', path=path, runtime=runtime)
     cfg.custom_hooks = []  # They act on a model's weights and layers.
     for name, hook in (cfg.get('default_hooks') or {}).items():
@@ -21,11 +23,22 @@ def use_file(cfg: Config, path: str, runtime: str | None) -> None:
             cfg.default_hooks[name] = None
 
 
+def load_for_scoring(path: str, runtime: str | None, threads: int | None) -> ExportedDetector:
+    """`load`, but it refuses a file whose mAP would be too low to mean anything."""
+    detector = load(path, runtime, threads)
+    if detector.final_score_thr is not None or format_1_has_final_score_thr(detector):
+        raise InputError(
+            f'{path} holds final_score_thr, which drops weak detections that mAP counts. '
+            'Score a file that was exported without it.'
+        )
+    return detector
+
+
 @MODELS.register_module()
 class ExportedFile(BaseModel):
     def __init__(self, path: str, runtime: str | None, data_preprocessor: Any = None) -> None:
         super().__init__()
-        self.path, self.detector = path, load(path, runtime)
+        self.detector = load_for_scoring(path, runtime, None)
         # The wrappers of distributed runs demand a parameter.
         self.unused = torch.nn.Parameter(torch.zeros(1))
 
@@ -34,8 +47,13 @@ class ExportedFile(BaseModel):
         known, own = self.dataset_meta.get('classes') or (), self.detector.classes
         if len(own) > len(known) > 0:
             raise InputError(
-                f'{self.path} has {len(own)} classes and the test set {len(known)}. '
+                f'{self.detector.path} has {len(own)} classes and the test set {len(known)}. '
                 'Give the config that it was exported from.'
+            )
+        if list(known) != own and sorted(known) == sorted(own):
+            raise InputError(
+                f"{self.detector.path} has the test set's classes in another order. "
+                f'Give the test set metainfo=dict(classes={own}).'
             )
         pictures = [mmcv.imread(sample.img_path) for sample in data_samples]
         for sample, found in zip(data_samples, self.detector(pictures), strict=True):

@@ -1,25 +1,42 @@
 """Traces a graph with torch.export, and writes it as .pt2 or .onnx."""
 
 import ast
+import io
 import logging
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import export
+from mmdet.models import BBoxHead, FCNMaskHead
+from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
+from torch import Tensor, export, nn
+from torch.utils import _pytree as pytree
 
 from ..errors import ASAPError, BuildError, InputError
 from .graph import Graph
-from .metadata import INPUTS, KEY, OUTPUTS, OUTSIDE, Metadata
+from .metadata import (
+    CHECKSUM_DIGITS,
+    CHECKSUM_KEY,
+    HEAD_OUTPUT,
+    INPUTS,
+    KEY,
+    OUTPUTS,
+    OUTSIDE,
+    Metadata,
+    brief,
+    checksum,
+)
 from .resizing import ResizeRule
 
 _LEAST_TORCH = '2.10'
 _ONNX_PACKAGES = 'onnx', 'onnxscript', 'onnxruntime'
 _MOST_ONNX_BYTES = 2000 * 10**6  # of weights; protobuf ends at 2 GiB
+_TRACED_PICTURE = 300, 400
 
 
 def check_format(graph: Graph, suffix: str) -> None:
@@ -38,67 +55,125 @@ def check_format(graph: Graph, suffix: str) -> None:
             raise InputError(f'{name} has no ONNX form. Give --exact-nms, or export a .pt2.')
 
 
-def write(program: Any, graph: Graph, metadata: Metadata, path: Path) -> None:
-    with _quiet():
-        if path.suffix.lower() == '.onnx':
-            _write_onnx(program, graph, metadata, path)
-        else:
-            with path.open('wb') as file:
-                export.save(program, file, extra_files={KEY: metadata.to_json()})
+def size_advice(rule: ResizeRule) -> str:
+    """A `--size` flag that this pipeline accepts."""
+    height, width = (side + -side % rule.size_step for side in rule.sizes(*_TRACED_PICTURE)[-1])
+    return f'--size {height} {width}'
 
 
-def is_layer(scopes: Iterable[str]) -> bool:
-    """Whether a node within these modules of a graph belongs to the network."""
-    return any(scope.startswith('model.') and 'roi_extractor' not in scope for scope in scopes)
+@contextmanager
+def on_head_outputs(model: nn.Module, visit: Callable[..., Tensor | None]) -> Iterator[None]:
+    """Calls `visit(tensor, head, is_boxes)` on each raw output of a head, as the model runs.
+
+    A tensor that it returns replaces that output.
+    """
+
+    def visited(head: nn.Module, is_boxes: bool, tensor: Tensor) -> Tensor:
+        return tensor if (new := visit(tensor, head, is_boxes)) is None else new
+
+    def hook(head: nn.Module, inputs: Any, outputs: Any) -> Any:
+        if isinstance(outputs, Tensor):
+            return visited(head, False, outputs)
+        return tuple(  # the class logits, the box codes, and perhaps score factors
+            pytree.tree_map_only(Tensor, partial(visited, head, place == 1), output)
+            for place, output in enumerate(outputs)
+        )
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, BaseDenseHead | BBoxHead | FCNMaskHead):
+                hooks.enter_context(module.register_forward_hook(hook))
+        yield
 
 
-def trace(graph: Graph, rule: ResizeRule) -> Any:
-    size = rule.sizes(300, 400)[-1]
-    # Two images, as torch would take a batch of one for a constant.
-    example = torch.zeros(2, *size, 3, dtype=torch.uint8), torch.ones(2, 2), torch.ones(2, 2)
-    # The model pads last, which may undo the pipeline's multiple.
-    multiple = rule.multiple if rule.pad_multiple % rule.multiple else rule.pad_multiple
-    batch = export.Dim('batch')
-    sides = [export.Dim(name, min=1) for name in ('rows', 'columns')]
-    free = {} if rule.size else {i + 1: multiple * side for i, side in enumerate(sides)}
-    shapes = {0: batch, **free}, {0: batch}, {0: batch}
+def trace(graph: Graph, metadata: Metadata) -> Any:
+    """An `ExportedProgram` that gives the graph's outputs, and then the heads' raw outputs."""
+    rule, pairs = metadata.resize, 2 + metadata.takes_original_sizes
+    count = metadata.batch_size or 2  # torch would take a batch of one for a constant
+    images = torch.zeros(count, *rule.sizes(*_TRACED_PICTURE)[-1], 3, dtype=torch.uint8)
+    example = images, *(torch.ones(count, 2) for _ in range(pairs))
+    batch = {} if metadata.batch_size else {0: export.Dim('batch')}
+    rows, columns = (rule.input_multiple * export.Dim(name, min=1) for name in ('rows', 'columns'))
+    shapes = batch if rule.size else {**batch, 1: rows, 2: columns}, *[batch] * pairs
+    raw: list[Tensor] = []
     try:
-        # Otherwise torch would rule out maps with a side of 1, which thin pictures have.
-        any_size = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore
-        with torch.no_grad(), any_size, _quiet():
+        with (
+            torch.no_grad(),
+            _quiet(),
+            # Otherwise torch would rule out maps with a side of 1, which thin pictures have.
+            torch.fx.experimental._config.patch(backed_size_oblivious=True),  # type: ignore
+            on_head_outputs(graph.model, lambda tensor, *_: raw.append(tensor)),
+            graph.register_forward_hook(lambda _, inputs, outputs: (*outputs, *raw)),
+        ):
             program = export.export(graph.eval(), example, dynamic_shapes=shapes, strict=False)
     except ASAPError:
         raise
     except Exception as error:  # A user's layers can raise anything.
-        cause = f'{type(error).__name__}: {str(error).strip().splitlines()[0]}'
-        if free:
-            raise InputError(
-                f'This network does not export for every image size ({cause}). '
-                f'Give one, such as --size {size[0]} {size[1]}.'
-            ) from error
-        raise InputError(f'torch.export cannot trace this network ({cause}).') from error
+        if rule.size:
+            raise InputError(f'torch.export cannot trace this network ({brief(error)}).') from error
+        raise InputError(
+            f'This network does not export for every image size ({brief(error)}). '
+            f'Give one, such as {size_advice(rule)}.'
+        ) from error
     program.example_inputs = None  # they would be saved
     return program
 
 
-def _write_onnx(program: Any, graph: Graph, metadata: Metadata, path: Path) -> None:
+def write(program: Any, graph: Graph, metadata: Metadata, path: Path) -> None:
+    """Saves what `trace` gave. Writing a .pt2 changes `program`, so do that last.
+
+    The heads' raw outputs are no outputs of the file. They get names, for its check to find.
+    """
+    results = len(OUTPUTS) - (metadata.mask_threshold is None)
+    with _quiet():
+        if path.suffix.lower() == '.onnx':
+            content = _as_onnx(program, graph, metadata, results)
+        else:
+            content = _as_pt2(program, metadata, results)
+    path.write_bytes(content)  # torch's own writer aborts the process when a write fails
+
+
+def _as_pt2(program: Any, metadata: Metadata, results: int) -> bytes:
+    output = program.graph.output_node()
+    for number, node in enumerate(output.args[0][results:]):
+        node.name = HEAD_OUTPUT.format(number)
+    output.args = (output.args[0][:results],)
+    del program.graph_signature.output_specs[results:]
+    program.module_call_graph[0].signature.out_spec = pytree.tree_structure((0,) * results)
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes:
+            node.meta.pop('stack_trace', None)  # it holds the paths of the source files
+    export.save(program, buffer := io.BytesIO(), extra_files={KEY: metadata.to_json()})
+    return buffer.getvalue()
+
+
+def _as_onnx(program: Any, graph: Graph, metadata: Metadata, results: int) -> bytes:
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
     from .onnx_ops import to_onnx
 
-    proposals = graph.heads.proposals
+    tables = graph.heads.proposals.tables if graph.heads.proposals else []
+    raw = range(len(program.graph_signature.user_outputs) - results)
+    inputs = INPUTS[: len(program.graph_signature.user_inputs)]
+    outputs = *OUTPUTS[:results], *map(HEAD_OUTPUT.format, raw)
     try:
-        outputs = OUTPUTS[: len(program.graph_signature.user_outputs)]
-        tables = proposals.tables if proposals else []
-        exported = to_onnx(program, tables, input_names=INPUTS, output_names=outputs)
+        exported = to_onnx(program, tables, input_names=inputs, output_names=outputs)
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        cause = brief(error.__cause__ or error)
         raise InputError(f'torch cannot write this network as ONNX ({cause}). Use .pt2.') from error
     _mark_stages(exported.model.graph)
-    exported.model.metadata_props[KEY] = metadata.to_json()
-    exported.save(path, external_data=False)
+    for _ in raw:
+        exported.model.graph.outputs.pop()
+    ClearMetadataAndDocStringPass()(exported.model)  # they hold the paths of the source files
+    model = exported.model_proto
+    model.metadata_props.add(key=KEY, value=metadata.to_json())
+    model.metadata_props.add(key=CHECKSUM_KEY, value='0' * CHECKSUM_DIGITS)
+    content = model.SerializeToString()  # in which the metadata comes last
+    return content[:-CHECKSUM_DIGITS] + checksum(content)
 
 
 def _mark_stages(graph: Any) -> None:
-    """Names what lies outside the network, for viewers and profilers."""
+    """Names the ONNX nodes that lie outside the network, for viewers and profilers."""
     for node in graph:
         scopes = ast.literal_eval(node.metadata_props.get('pkg.torch.onnx.name_scopes', '[]'))
         if not (is_layer(scopes) or (not scopes and node.op_type in ('Conv', 'Gemm'))):
@@ -106,12 +181,16 @@ def _mark_stages(graph: Any) -> None:
             for value in node.outputs:
                 if not value.is_graph_output():
                     value.name = f'{OUTSIDE}{value.name}'
-        node.metadata_props.clear()  # it holds the paths of the source files
+
+
+def is_layer(scopes: Iterable[str]) -> bool:
+    """Whether a node within these modules of a graph belongs to the network."""
+    return any(scope.startswith('model.') and 'roi_extractor' not in scope for scope in scopes)
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporters log and warn of their own internals."""
+    """Hides what the exporters log and warn about their own internals."""
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():

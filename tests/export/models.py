@@ -2,28 +2,34 @@
 
 import copy
 import functools
+from importlib.util import find_spec
 from pathlib import Path
 
 import mmdet
 import numpy as np
+import pytest
 import torch
 from mmcv.transforms import Compose
 from mmengine import Config
 from mmengine.dataset import pseudo_collate
 
-from mmdet_asap.analysis.agreement import agreement
 from mmdet_asap.analysis.exported import rows_of
 from mmdet_asap.analysis.heads import as_rows
 from mmdet_asap.analysis.nms.dense_heads import HEADS
 from mmdet_asap.cli.export import build_graph
 from mmdet_asap.demo.scenes import draw_scene
 from mmdet_asap.engine.checkpoints import read_checkpoint
+from mmdet_asap.export.configs import describe, resize_rule
 from mmdet_asap.export.resizing import resize
 from mmdet_asap.rescoring.base import build_network
 from mmdet_asap.rescoring.rescorer import Rescorer
 from tests.hosts.small_models import config
 
 STOCK = Path(mmdet.__file__).parent / '.mim/configs'
+RUNTIMES = [
+    pytest.param(name, marks=pytest.mark.skipif(not find_spec(name), reason=f'needs {name}'))
+    for name in ('torch', 'onnxruntime', 'openvino')
+]
 RESCORERS = {
     'pairwise': dict(type='PairwiseRescorer'),
     'GRU': dict(type='ContextualRescorer', hidden_size=8, num_layers=2),
@@ -35,7 +41,7 @@ RESCORERS = {
 def scenes():
     """In BGR: the traced shape twice, then others."""
     drawn = [draw_scene(5000 + number)[0][:, :, ::-1] for number in range(4)]
-    return [*drawn[:2], resize(drawn[2].swapaxes(0, 1), (301, 177)), drawn[3][60:85]]
+    return [*drawn[:2], resize(drawn[2].swapaxes(0, 1), (301, 177)), drawn[3][56:84]]
 
 
 def with_masks(name, **mask_options):
@@ -97,6 +103,18 @@ def graph_of(cfg):
     return graph
 
 
+def metadata_of(cfg, graph):
+    rule = resize_rule(cfg, cfg.model.data_preprocessor.pad_size_divisor, None)
+    return describe(graph, rule, list(cfg.metainfo.classes))
+
+
+def save(cfg, model, folder):
+    """The paths of a config and a checkpoint, for the commands."""
+    (folder / 'config.py').write_text('\n'.join(f'{k} = {v!r}' for k, v in cfg.to_dict().items()))
+    torch.save(dict(state_dict=model.state_dict()), folder / 'w.pth')
+    return str(folder / 'config.py'), str(folder / 'w.pth')
+
+
 def add_rescorer(cfg, kind, path):
     torch.manual_seed(0)
     settings = dict(RESCORERS[kind], num_classes=5)
@@ -123,16 +141,17 @@ def assert_same(detector, cfg, model, pictures):
     total = 0
     for picture, found in zip(pictures, detector(pictures), strict=True):
         expected = predict(cfg, model, picture)
-        # Scores are compared a hundred times as closely as boxes.
-        ours, theirs = (
-            torch.from_numpy(rows) * torch.tensor([1, 1, 1, 1, 100, 1])
-            for rows in (rows_of(found), as_rows(expected))
-        )
-        assert len(ours) == len(theirs) and agreement(ours, theirs) >= 98
-        assert (found.masks is not None) == ('masks' in expected)
-        if found.masks is not None and len(ours):
-            masks = expected.masks[torch.cdist(ours, theirs).argmin(1)].numpy()
-            assert (found.masks != masks).sum() <= 1e-3 * masks.sum()
+        ours, theirs = rows_of(found), as_rows(expected)
+        assert len(ours) == len(theirs) and (found.masks is not None) == ('masks' in expected)
+        if not len(ours):
+            continue
+        # In units of what rounding may change: pixels, scores, and no label.
+        units = torch.tensor([0.01, 0.01, 0.01, 0.01, 3e-4, 0.1])
+        errors = torch.cdist(*(torch.from_numpy(own) / units for own in (ours, theirs)), p=np.inf)
+        assert errors.amin(0).max() < 1 and errors.amin(1).max() < 1
+        if found.masks is not None:
+            masks = expected.masks[errors.argmin(1)].numpy()
+            assert (found.masks != masks).sum((1, 2)).max() <= 1
             assert 0 < masks.sum() < masks.size
         total += len(ours)
     assert total > 10

@@ -10,8 +10,6 @@ from mmdet_asap.analysis.nms.dense_heads import HEADS
 from mmdet_asap.cli.export import build_graph
 from mmdet_asap.errors import InputError
 from mmdet_asap.export.detector import ExportedDetector
-from mmdet_asap.export.metadata import Metadata
-from mmdet_asap.export.pipeline import resize_rule
 from tests.export import models
 from tests.hosts.small_models import config
 
@@ -19,8 +17,7 @@ from tests.hosts.small_models import config
 class Untraced:
     def __init__(self, cfg):
         self.graph = models.graph_of(cfg)
-        masks, multiple = self.graph.heads.masks, cfg.model.data_preprocessor.pad_size_divisor
-        self.metadata = Metadata([], resize_rule(cfg, multiple, None), masks and masks.threshold)
+        self.metadata = models.metadata_of(cfg, self.graph)
 
     @torch.no_grad()
     def run(self, *inputs):
@@ -29,7 +26,7 @@ class Untraced:
 
 def check(cfg):
     runtime = Untraced(cfg)
-    models.assert_same(ExportedDetector(runtime), cfg, runtime.graph.model, models.scenes())
+    models.assert_same(ExportedDetector('', runtime), cfg, runtime.graph.model, models.scenes())
 
 
 @pytest.mark.parametrize('name', ['asap_faster_rcnn', 'greedy_cascade_rcnn'])

@@ -1,5 +1,7 @@
 """Our ops in standard operators, against the compiled ops. One graph holds all the cases."""
 
+import functools
+import importlib
 from dataclasses import replace
 
 import numpy as np
@@ -7,9 +9,11 @@ import pytest
 import torch
 
 from mmdet_asap import stages
+from mmdet_asap.export.metadata import KEY, Metadata
+from mmdet_asap.export.resizing import ResizeRule
+from tests.export.models import RUNTIMES
 from tests.ops.head_cases import SIZES, TEMPLATES, Draws, box_case, by_class, dense_case
 
-onnxruntime = pytest.importorskip('onnxruntime')
 onnx_ops = pytest.importorskip('mmdet_asap.export.onnx_ops')
 
 GAUSSIAN = stages.read_rule(dict(type='soft_nms', method='gaussian', min_score=0.1))
@@ -45,6 +49,8 @@ def pooling(levels, **options):
     corners = (draws.normal(30, 2, 2).abs() * 20).cumsum(1).flatten(1)
     rois = torch.cat([torch.arange(30)[:, None] % 2, corners], 1)
     rois[0] = 0  # as padding is
+    rois[1, 3], rois[2, 4] = rois[1, 1], rois[2, 2]  # no width, and no height
+    rois[3, 1:] = torch.tensor([0, 0, 1e-9, 20])
     maps = [draws.normal(2, 3, 32 >> level, 24 >> level) for level in range(levels)]
     return lambda maps, rois: [stages.pool(maps, rois, settings)], (maps, rois)
 
@@ -62,8 +68,8 @@ def proposals(gamma):
     return (call, (*maps, torch.tensor(SIZES))), settings.tables
 
 
-def in_onnx(cases, tables=()):
-    """Each case's results."""
+def in_onnx(cases, path, tables=()):
+    """A function that gives each case's results on a runtime."""
 
     class Cases(torch.nn.Module):
         def forward(self, inputs):
@@ -72,11 +78,18 @@ def in_onnx(cases, tables=()):
     inputs = [own for _, own in cases]
     model = onnx_ops.to_onnx(torch.export.export(Cases(), (inputs,)), tables).model_proto
     assert not model.functions and {node.domain for node in model.graph.node} == {''}
-    session = onnxruntime.InferenceSession(model.SerializeToString())
+    model.metadata_props.add(key=KEY, value=Metadata([], ResizeRule((1, 1), 'stretch')).to_json())
+    path.write_bytes(model.SerializeToString())
     tensors = [x.numpy() for x in torch.utils._pytree.tree_leaves(inputs) if x is not None]
-    names = [given.name for given in session.get_inputs()]
-    outputs = iter(session.run(None, dict(zip(names, tensors, strict=True))))
-    return [[next(outputs) for _ in call(*own)] for call, own in cases]
+    named = dict(zip((given.name for given in model.graph.input), tensors, strict=True))
+
+    @functools.cache
+    def results(runtime):
+        own = importlib.import_module(f'mmdet_asap.export.runtimes.{runtime}').Session(str(path), 1)
+        outputs = iter(own.run(*tensors) if runtime == 'openvino' else own.session.run(None, named))
+        return [[next(outputs) for _ in call(*given)] for call, given in cases]
+
+    return results
 
 
 def assert_same(found, case):
@@ -97,24 +110,34 @@ CASES = {
     'by class, soft': boxes(16, True, nms=NAIVE, limit=50),
     'no deltas': boxes(None, limit=20),
     'a pyramid': pooling(3, finest_scale=8),
+    'fixed samples': pooling(1, sampling_ratio=2),
     'one level': pooling(1, aligned=False, sampling_ratio=2),
 }
 
 
 @pytest.fixture(scope='module')
-def results():
-    return dict(zip(CASES, in_onnx(list(CASES.values())), strict=True))
+def results(tmp_path_factory):
+    return in_onnx(list(CASES.values()), tmp_path_factory.mktemp('ops') / 'ops.onnx')
 
 
+@pytest.mark.parametrize('runtime', RUNTIMES[1:])
 @pytest.mark.parametrize('name', CASES)
-def test_an_op(name, results):
-    assert_same(results[name], CASES[name])
+def test_an_op(name, runtime, results):
+    assert_same(results(runtime)[list(CASES).index(name)], CASES[name])
 
 
-def test_proposals_with_and_without_gamma():
-    found = []
-    for gamma in (0, 0.5):  # some of these anchors overlap by exactly that
-        case, tables = proposals(gamma)
-        found += in_onnx([case], tables)
-        assert_same(found[-1], case)
+@pytest.fixture(scope='module')
+def by_gamma(tmp_path_factory):
+    # Some of these anchors overlap by exactly 0.5.
+    return [
+        (case, in_onnx([case], tmp_path_factory.mktemp('ops') / 'rpn.onnx', tables))
+        for case, tables in map(proposals, (0, 0.5))
+    ]
+
+
+@pytest.mark.parametrize('runtime', RUNTIMES[1:])
+def test_proposals_with_and_without_gamma(by_gamma, runtime):
+    found = [results(runtime)[0] for _, results in by_gamma]
+    for own, (case, _) in zip(found, by_gamma, strict=True):
+        assert_same(own, case)
     assert not np.allclose(found[0][0], found[1][0], atol=1)

@@ -8,10 +8,11 @@ from mmcv.transforms import Compose
 from mmengine import Config, DefaultScope
 
 from mmdet_asap.errors import InputError
-from mmdet_asap.export.masks import paste
+from mmdet_asap.export import detector
+from mmdet_asap.export.configs import resize_rule
 from mmdet_asap.export.metadata import Metadata
-from mmdet_asap.export.pipeline import resize_rule
 from mmdet_asap.export.resizing import resize
+from mmdet_asap.export.writing import size_advice
 from mmdet_asap.ops import paste_masks
 
 SHAPES = (48, 64), (97, 33), (60, 60), (3, 100), (120, 200)
@@ -61,6 +62,21 @@ def test_the_rule_does_what_the_pipeline_does(steps, size):
         assert pixels.shape[:2] == tuple(side + -side % 8 for side in shape)
 
 
+@pytest.mark.parametrize(('pipeline', 'model'), [(48, 32), (32, 48), (64, 32), (24, 1), (20, 16)])
+def test_two_multiples_give_inputs_that_the_graph_takes_and_advice_that_works(pipeline, model):
+    steps = [dict(KEEP, scale=(200, 140)), dict(type='Pad', size_divisor=pipeline)]
+    rule = rule_of(steps, model)
+    assert not np.any([np.mod(rule.sizes(*shape)[-1], rule.input_multiple) for shape in SHAPES])
+    size = tuple(map(int, size_advice(rule).split()[1:]))
+    fixed = rule_of(steps, model, size)
+    assert {fixed.apply(noise(shape)).pixels.shape[:2] for shape in SHAPES} == {size}
+
+
+def test_padding_that_only_a_very_long_picture_exceeds_fixes_no_size():
+    rule = rule_of([dict(KEEP, scale=(200, 20)), dict(type='Pad', size=(96, 96))])
+    assert rule.apply(noise((3, 100))).pixels.shape == (96, 200, 3)
+
+
 def test_one_size_holds_any_picture():
     rule = rule_of([KEEP], 8, (48, 96))
     assert rule.sizes(200, 100) == ((48, 24), (48, 24), (48, 96))
@@ -92,4 +108,8 @@ def test_pasting_gives_the_ops_masks(threshold):
     boxes = np.sort(rng.uniform(-20, 90, (40, 2, 2)).astype('f'), 1).reshape(-1, 4)
     boxes[0] = 10, 10, 10, 30
     expected = paste_masks(*map(torch.from_numpy, (masks, boxes)), (60, 70), threshold).numpy()
-    assert (paste(masks, boxes, (60, 70), threshold) != expected).sum() <= 2 < expected.sum()
+    assert (
+        (detector.paste_masks(masks, boxes, (60, 70), threshold) != expected).sum()
+        <= 2
+        < expected.sum()
+    )

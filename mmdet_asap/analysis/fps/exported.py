@@ -22,8 +22,8 @@ from mmdet_asap.analysis.timed import LAYERS, TimedDetector
 from mmdet_asap.analysis.timed_mmdet import timed
 from mmdet_asap.analysis.timing import Call, finite, speed_up
 from mmdet_asap.errors import InputError
-from mmdet_asap.export import load
-from mmdet_asap.export.detector import ExportedDetector, as_inputs, runtimes_for
+from mmdet_asap.export.detector import ExportedDetector, runtimes_for
+from mmdet_asap.export.scoring import load_for_scoring
 from mmdet_asap.markdown import printable
 
 _PROFILED = 2  # images
@@ -52,7 +52,7 @@ def run(inputs: Inputs, report: Report, schedule: Schedule, files: Sequence[str]
     stock, ours = detectors.load_pair(choice, inputs)
     report.protect([*detectors.files_read(choice, stock.dataset), *files])
     stock.name, ours.name = 'stock', 'accelerated'
-    rivals = [timed(stock, inputs.device), timed(ours, inputs.device)]
+    models = [timed(stock, inputs.device), timed(ours, inputs.device)]
     notes = configs.unmeasured(choice.cfg, 'fp16', 'network')
     shares, versions = {}, peers.installed()
 
@@ -66,40 +66,39 @@ def run(inputs: Inputs, report: Report, schedule: Schedule, files: Sequence[str]
                 continue
             name = printable(f'{Path(path).name}, {_PEERS.get(runtime, runtime)}')
             progress(f'Loading and profiling {name}')
-            detector = load(path, runtime, torch.get_num_threads() if runtime in _PEERS else None)
+            threads = torch.get_num_threads() if runtime in _PEERS else None
+            detector = load_for_scoring(path, runtime, threads)
             call = partial(_call, detector, picture)
-            rivals.append(
-                TimedDetector(name, stock.images, inputs.device, call, rows_of, [], rivals[0].truth)
+            models.append(
+                TimedDetector(name, stock.images, inputs.device, call, rows_of, [], models[0].truth)
             )
-            resized = map(
-                detector.metadata.resize.apply, map(picture, range(min(_PROFILED, stock.images)))
-            )
-            shares[rivals[-1]] = share_outside(path, runtime, [as_inputs([one]) for one in resized])
+            batches = [detector.inputs([picture(i)]) for i in range(min(_PROFILED, stock.images))]
+            shares[models[-1]] = share_outside(path, runtime, batches)
             if runtime in _PEERS:
                 report.environment[runtime] = str(versions[_PEERS[runtime]])
 
     def write() -> None:
-        rows = [_row(rival, rivals[0], rivals[1], shares.get(rival)) for rival in rivals]
+        rows = [_row(model, models[0], models[1], shares.get(model)) for model in models]
         report.put(Table('exported', 'Exported files', _COLUMNS, rows, [_LEGEND, *notes]))
 
-    measure(rivals, report, schedule, write)
+    measure(models, report, schedule, write)
 
 
 def _call(detector: ExportedDetector, picture: Any, index: int) -> Call:
     original = picture(index)
-    inputs = as_inputs([detector.metadata.resize.apply(original)])
+    inputs = detector.inputs([original])
     return lambda: detector.found(detector.runtime.run(*inputs), 0, original.shape[:2])
 
 
 def _row(
-    rival: TimedDetector, stock: TimedDetector, ours: TimedDetector, share: float | None
+    model: TimedDetector, stock: TimedDetector, ours: TimedDetector, share: float | None
 ) -> dict[str, Any]:
-    ms = rival.mean('ms')
-    share = 1 - rival.mean(*LAYERS) / ms if share is None else share
-    row = dict(model=rival.name, fps=1000 / ms, ms=ms, outside_layers=100 * share)
-    if rival.truth:
-        row.update(rival.truth.average_precision(rival.detections))
-    if rival is not stock:
-        ratio, noise = speed_up(stock.series('ms'), rival.series('ms'))
+    ms = model.mean('ms')
+    share = 1 - model.mean(*LAYERS) / ms if share is None else share
+    row = dict(model=model.name, fps=1000 / ms, ms=ms, outside_layers=100 * share)
+    if model.truth:
+        row.update(model.truth.average_precision(model.detections))
+    if model is not stock:
+        ratio, noise = speed_up(stock.series('ms'), model.series('ms'))
         row.update(speed_up=ratio, speed_up_margin=finite(noise))
-    return row if rival is ours else {**row, **agreement_with(rival, ours)}
+    return row if model is ours else {**row, **agreement_with(model, ours)}

@@ -1,9 +1,10 @@
 """Our ops in ONNX's standard operators. Each function takes its op's arguments.
 
-Shapes are those of `stages`. A batch's candidates are (B, N) tensors, as long as its fullest image
-needs, in which `ABSENT` scores fill the rest.
+Shape letters are those of `stages`. A batch's candidates are (B, N) tensors, where N is the most
+that any image has. Padding has the score `ABSENT`, and never NaN, on which the runtimes disagree.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from ...ops import NeighborTable
 from .heads import box_detections, dense_detections, rpn_proposals
 from .loops import HELPERS
 from .pooling import roi_align
-from .tensors import OPSET
+from .tensors import ABSENT, OPSET, Value, floats, op
 
 
 def to_onnx(program: Any, tables: Sequence[NeighborTable], **options: Any) -> Any:
@@ -30,6 +31,7 @@ def to_onnx(program: Any, tables: Sequence[NeighborTable], **options: Any) -> An
         ops.dense_detections.default: dense_detections,
         ops.box_detections.default: box_detections,
         ops.roi_align.default: roi_align,
+        torch.ops.aten.masked_fill.Scalar: _masked_fill,
     }
     exported: Any = torch.onnx.export(
         program,
@@ -50,3 +52,9 @@ def to_onnx(program: Any, tables: Sequence[NeighborTable], **options: Any) -> An
     for step in (passes.RemoveUnusedNodesPass, passes.RemoveUnusedOpsetsPass, passes.NameFixPass):
         step()(exported.model)
     return exported
+
+
+def _masked_fill(tensor: Value, mask: Value, value: float) -> Value:
+    """Writes `ABSENT` where a stage marks padding by NaN: OpenVINO compares NaN as greater."""
+    number = floats(ABSENT) if isinstance(value, float) and math.isnan(value) else value
+    return op.Where(mask, op.CastLike(number, tensor), tensor)

@@ -9,8 +9,8 @@ from ...ops.detections import Coding
 from .tensors import FLOAT, Value, by_image, divide, floats, length, longs, op, part
 
 
-class Sites:
-    """(B, N) priors of one level, numbered by template and then by cell, as its maps hold them."""
+class Priors:
+    """(B, N) chosen priors of one level. They are numbered by template and then by cell."""
 
     def __init__(self, like: Value, numbers: Value) -> None:
         self._width = length(like, 3)
@@ -25,7 +25,7 @@ class Sites:
         values = op.GatherElements(by_image(maps), by_image(places), axis=1)
         return op.Reshape(values, [0, -1, depth])
 
-    def priors(self, templates: Any, stride: Sequence[float]) -> Value:
+    def boxes(self, templates: Any, stride: Sequence[float]) -> Value:
         """(B, N, 4), from the level's (A, 4) templates."""
         y, x = (op.Unsqueeze(side, [2]) for side in divide(self._cell, self._width))
         shifts = op.Mul(op.Cast(op.Concat(x, y, x, y, axis=2), to=FLOAT), floats([*stride] * 2))
@@ -33,7 +33,7 @@ class Sites:
 
 
 def from_deltas(priors: Value, codes: Value, coder: Sequence[float]) -> Value:
-    """`coder` is what `coder_numbers` gives."""
+    """`DeltaXYWHBBoxCoder.decode`. `coder` is 4 means, 4 stds, and the limits of the log size."""
     shift, growth = _halves(op.Add(op.Mul(codes, floats(coder[4:8])), floats(coder[:4])))
     low, high = _halves(priors)
     size = op.Sub(high, low)
@@ -65,8 +65,8 @@ def decode(
     return op.Concat(op.Sub(centre, before), op.Add(centre, after), axis=2)
 
 
-def framed(boxes: Value, frames: Value) -> Value:
-    """Clips and scales by the (B, 5) rows of `frame_rows`."""
+def clip_and_scale(boxes: Value, frames: Value) -> Value:
+    """`frames` is (B, 5): each image's least coordinate, greatest x and y, and x and y factors."""
     low, high, scale = (
         op.Unsqueeze(op.Gather(frames, columns, axis=1), [1])
         for columns in ([0] * 4, [1, 2] * 2, [3, 4] * 2)
@@ -83,8 +83,8 @@ def is_usable(boxes: Value, min_size: float) -> Value:
     return op.And(x, y)
 
 
-def solid(boxes: Value, offset: int) -> Value:
-    """As NMS sees them. ONNX's would turn an inverted box round, where ours overlaps nothing."""
+def for_nms(boxes: Value, offset: int) -> Value:
+    """Adds `offset`, and flattens inverted boxes: ONNX's NMS would swap their corners."""
     low, high = _halves(boxes)
     return op.Concat(low, op.Max(op.Add(high, floats(offset)), low), axis=2)
 

@@ -1,4 +1,4 @@
-"""The ops from a head's raw outputs to its results. Each selects first, and decodes only that."""
+"""The ops that turn a head's raw outputs into boxes. Each decodes only its best candidates."""
 
 import functools
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ...ops import NeighborTable
 from ...ops.detections import ACTIVATIONS
 from ...ops.rule import Rule, hard_rule
-from .boxes import Sites, decode, framed, from_deltas
+from .boxes import Priors, clip_and_scale, decode, from_deltas
 from .nms import Candidates, padded, suppress, suppress_neighbours, usable
 from .tensors import (
     Value,
@@ -29,7 +29,7 @@ _END = 1 << 62
 
 
 class _Options(NamedTuple):
-    """The last arguments of both ops for detections, but for the rule's."""
+    """The arguments that `dense_detections` and `box_detections` share, less those of NMS."""
 
     listed_frames: Any
     frames: Value
@@ -42,11 +42,11 @@ class _Options(NamedTuple):
     class_floors: Sequence[float]  # each class's score threshold, if they differ
 
     def scores(self, values: Value) -> Value:
-        """For values that `without_background` gave."""
+        """Applies a sigmoid, if that is the activation. `without_background` applies a softmax."""
         return op.Sigmoid(values) if ACTIVATIONS[self.activation] == 'sigmoid' else values
 
     def without_background(self, logits: Value) -> Value:
-        """The classes are the third axis."""
+        """Drops the background class from the third axis, after a softmax if there is one."""
         if ACTIVATIONS[self.activation] == 'softmax':
             logits = op.Softmax(logits, axis=2)
         return part(logits, *((1, _END) if self.background_first else (0, -1)), axis=2)
@@ -71,15 +71,15 @@ def _read_options(arguments: Sequence[Any]) -> tuple[_Options, Rule]:
 def rpn_proposals(
     logits: Sequence[Value], deltas: Sequence[Value], tables: Sequence[NeighborTable], *rest: Any
 ) -> tuple[Value, ...]:
-    """The anchors' numbers are left out: a proposal's level takes that place."""
+    """As the op, but its third result is each proposal's level, and not its anchor's number."""
     _, coder, quota, most, threshold, min_size, frames = rest
     levels, anchors = [], []
     for number, (maps, codes, table) in enumerate(zip(logits, deltas, tables, strict=True)):
-        scores, priors = best(only(op.Not(op.IsNaN(by_image(maps))), by_image(maps)), quota)
-        sites = Sites(maps, priors)
-        anchors.append(sites.priors(table.base_anchors.tolist(), table.stride))
-        boxes = from_deltas(anchors[-1], sites.read(codes, 4), coder)
-        levels.append(Candidates(boxes, scores, op.Expand(longs(number), op.Shape(priors))))
+        scores, numbers = best(by_image(maps), quota)
+        priors = Priors(maps, numbers)
+        anchors.append(priors.boxes(table.base_anchors.tolist(), table.stride))
+        boxes = from_deltas(anchors[-1], priors.read(codes, 4), coder)
+        levels.append(Candidates(boxes, scores, op.Expand(longs(number), op.Shape(numbers))))
     found = usable(_joined(levels, frames), min_size, -float('inf'))
     limit = at_most(_total([at_most(length(by_image(maps), 1), quota) for maps in logits]), most)
     if any(gammas := [table.gamma for table in tables]):
@@ -102,11 +102,11 @@ def dense_detections(class_maps: Any, box_maps: Any, factor_maps: Any, *rest: An
         values = options.without_background(values) if has_background else values
         factors = factor_maps[level] if factor_maps else None
         select = _best_class_of_each_prior if per_prior else _best_of_level
-        scores, sites, labels = select(maps, values, factors, classes, quota, options)
+        scores, priors, labels = select(maps, values, factors, classes, quota, options)
         first, stride = 4 * sum(per_cell[:level]), strides[2 * level : 2 * level + 2]
-        priors = sites.priors(templates[first : first + 4 * count], stride)
-        codes = sites.read(box_maps[level], box_maps[level].shape[1] // count)
-        boxes = decode(coding, priors, codes, stride, steps, options.coder)
+        anchors = priors.boxes(templates[first : first + 4 * count], stride)
+        codes = priors.read(box_maps[level], box_maps[level].shape[1] // count)
+        boxes = decode(coding, anchors, codes, stride, steps, options.coder)
         levels.append(Candidates(boxes, scores, labels))
         each = longs([count * (1 if per_prior else classes)])
         sizes.append(at_most(op.Mul(length(values, 3), each), quota))
@@ -115,48 +115,51 @@ def dense_detections(class_maps: Any, box_maps: Any, factor_maps: Any, *rest: An
 
 def _best_of_level(
     like: Value, values: Value, factors: Value, classes: int, quota: int, options: _Options
-) -> tuple[Value, Sites, Value]:
-    """The best scores belong to the priors whose best are best, and those are far fewer to rank."""
+) -> tuple[Value, Priors, Value]:
+    """A level's `quota` best scores, with their priors and labels.
+
+    It first ranks the priors by their best class, which leaves far fewer scores to rank.
+    """
     if options.class_floors:
         values = options.by_class(options.scores(values), 1)
         options = options._replace(activation=ACTIVATIONS.index('none'))
-    _, priors = best(options.passing(_peaks(values, options)), quota)
-    own = options.scores(Sites(like, priors).read(values, classes))
+    _, numbers = best(options.passing(_best_scores(values, options)), quota)
+    own = options.scores(Priors(like, numbers).read(values, classes))
     scores, places = best(options.passing(by_image(own)), quota)
     owners, labels = divide(places, longs(classes))
-    sites = Sites(like, op.GatherElements(priors, owners, axis=1))
+    priors = Priors(like, op.GatherElements(numbers, owners, axis=1))
     if factors is not None:
-        shares = op.Sigmoid(by_image(sites.read(factors, 1)))
+        shares = op.Sigmoid(by_image(priors.read(factors, 1)))
         scores = only(is_present(scores), op.Mul(scores, shares))
-    return scores, sites, labels
+    return scores, priors, labels
 
 
 def _best_class_of_each_prior(
     like: Value, values: Value, factors: Value, classes: int, quota: int, options: _Options
-) -> tuple[Value, Sites, Value]:
-    scores = _peaks(values, options)
+) -> tuple[Value, Priors, Value]:
+    scores = _best_scores(values, options)
     if factors is not None:
         scores = op.Mul(scores, op.Sigmoid(by_image(factors)))
     passing = op.GreaterOrEqual(scores, floats(options.score_threshold))
-    scores, priors = best(only(passing, scores), quota)
-    sites = Sites(like, priors)
-    labels = op.ArgMax(sites.read(values, classes), axis=2, keepdims=0)
+    scores, numbers = best(only(passing, scores), quota)
+    priors = Priors(like, numbers)
+    labels = op.ArgMax(priors.read(values, classes), axis=2, keepdims=0)
     if options.class_floors:
         floors = op.Gather(floats(options.class_floors), labels)
         scores = only(op.GreaterOrEqual(scores, floors), scores)
-    return scores, sites, labels
+    return scores, priors, labels
 
 
-def _peaks(values: Value, options: _Options) -> Value:
-    """(B, priors) best scores, from (B, A, C, cells)."""
+def _best_scores(values: Value, options: _Options) -> Value:
+    """Each prior's best score, (B, priors), from (B, A, C, cells)."""
     return options.scores(by_image(op.ReduceMax(values, [2], keepdims=0)))
 
 
 def box_detections(rois: Any, logits: Any, deltas: Any, *rest: Any) -> Any:
-    """For one padded tensor of each."""
+    """Each list holds one padded tensor. A padded RoI's logits are `ABSENT`."""
     options, rule = _read_options(rest)
     classes = logits[0].shape[2] - 1
-    by_roi = options.without_background(logits[0])
+    by_roi = only(is_present(part(logits[0], 0, 1)), options.without_background(logits[0]))
     all_scores = by_image(options.by_class(by_roi, 0) if options.class_floors else by_roi)
     scores, places = best(options.passing(all_scores), -1)
     owners, labels = divide(places, longs(classes))
@@ -166,7 +169,7 @@ def box_detections(rois: Any, logits: Any, deltas: Any, *rest: Any) -> Any:
         boxes = from_deltas(
             boxes, rows(codes, owners if deltas[0].shape[2] == 4 else places), options.coder
         )
-    found = Candidates(framed(boxes, options.frames), scores, labels)
+    found = Candidates(clip_and_scale(boxes, options.frames), scores, labels)
     return _detections(found, classes, length(all_scores, 1), options, rule)
 
 
@@ -179,7 +182,7 @@ def _detections(found: Candidates, classes: int, most: Value, options: _Options,
 
 def _joined(levels: Sequence[Candidates], frames: Value) -> Candidates:
     boxes, scores, labels = (op.Concat(*parts, axis=1) for parts in zip(*levels, strict=True))
-    return Candidates(framed(boxes, frames), scores, labels)
+    return Candidates(clip_and_scale(boxes, frames), scores, labels)
 
 
 def _total(sizes: Sequence[Value]) -> Value:

@@ -1,7 +1,8 @@
 """ASAP-NMS and Soft-NMS, for which ONNX has no operator, as loops that keep one box a round.
 
 onnxscript compiles these functions from their source, so they use only what it understands.
-Boxes are (B, 4, N) here, and all else is (B, N) or a scalar. Each gives the scores of the kept.
+Boxes are (B, 4, N) here, and all else is (B, N) or a scalar. Each loop returns (B, N) scores,
+which are `ABSENT` unless their box is kept.
 """
 
 from typing import TypeAlias
@@ -57,10 +58,10 @@ def asap_nms(
         place = op.ArgMax(scores, axis=1)
         chosen = op.Equal(places, place)
         kept = op.Where(chosen, op.Max(kept, scores), kept)
-        rivals = op.Equal(groups, op.GatherElements(groups, place, axis=1))
-        neighbours = op.And(rivals, _overlaps(anchors, anchor_areas, place) >= gammas)
-        beaten = op.And(neighbours, _overlaps(boxes, areas, place) > threshold)
-        scores = op.Where(op.Or(chosen, beaten), ABSENT, scores)
+        same_group = op.Equal(groups, op.GatherElements(groups, place, axis=1))
+        neighbours = op.And(same_group, _overlaps(anchors, anchor_areas, place) >= gammas)
+        suppressed = op.And(neighbours, _overlaps(boxes, areas, place) > threshold)
+        scores = op.Where(op.Or(chosen, suppressed), ABSENT, scores)
         rounds = rounds - 1
         going = op.And(rounds > 0, _has_any(scores))
     return kept
@@ -88,8 +89,8 @@ def soft_nms(
         chosen = op.Equal(places, place)
         kept = op.Where(chosen, op.Max(kept, scores), kept)
         iou = _overlaps(boxes, areas, place)
-        rivals = op.Equal(groups, op.GatherElements(groups, place, axis=1))
-        decays = op.And(op.And(rivals, iou >= threshold), scores > 0.0)
+        same_group = op.Equal(groups, op.GatherElements(groups, place, axis=1))
+        decays = op.And(op.And(same_group, iou >= threshold), scores > 0.0)
         scores = op.Where(decays, scores * (a + b * iou) * op.Exp(c * iou * iou), scores)
         scores = op.Where(op.Or(chosen, scores < min_score), ABSENT, scores)
         rounds = rounds - 1

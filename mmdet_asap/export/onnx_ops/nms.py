@@ -1,4 +1,4 @@
-"""From a batch's candidates to its padded survivors."""
+"""NMS on a batch's candidates, and padding of those that it keeps."""
 
 import functools
 import math
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...ops.rule import HARD, SOFT_METHODS, Rule
 from . import loops
-from .boxes import is_usable, solid
+from .boxes import for_nms, is_usable
 from .tensors import (
     ABSENT,
     FLOAT,
@@ -37,13 +37,13 @@ def usable(candidates: Candidates, min_size: float, floor: float) -> Candidates:
 
 
 def suppress(candidates: Candidates, groups: int, rule: Rule, limit: Value) -> Value:
-    """(B, N) scores, of the kept alone. The labels are below `groups`, unless that is 1."""
-    boxes, scores = solid(candidates.boxes, rule.offset), candidates.scores
+    """Runs NMS within each of `groups` labels. Returns (B, N) scores, `ABSENT` unless kept."""
+    boxes, scores = for_nms(candidates.boxes, rule.offset), candidates.scores
     labels = candidates.labels if groups > 1 else op.Mul(candidates.labels, longs(0))
     thresholds = floats(rule.class_ious or rule.iou_threshold)
     thresholds = op.Gather(thresholds, labels) if rule.class_ious else thresholds
     if rule.method == HARD:
-        apart = _apart(boxes, labels, groups)
+        apart = _shifted_apart(boxes, labels, groups)
         if not rule.class_ious:
             return _greedy(apart, scores, rule.iou_threshold, limit)
         # The operator takes one threshold, so it runs once for each that there is.
@@ -68,7 +68,7 @@ def suppress_neighbours(
     boxes, scores, levels = candidates
     # The table is worked out in doubles, and an IoU can equal gamma exactly.
     least = op.Gather(floats([gamma - 1e-5 for gamma in gammas]), levels)
-    rounds, boxes = op.Squeeze(limit), _columns(solid(boxes, 0))
+    rounds, boxes = op.Squeeze(limit), _columns(for_nms(boxes, 0))
     return loops.asap_nms(
         boxes, scores, levels, rounds, floats(threshold), _columns(anchors), least
     )
@@ -96,8 +96,11 @@ def _greedy(boxes: Value, scores: Value, threshold: float, limit: Value) -> Valu
     return op.ScatterND(op.Min(scores, floats(ABSENT)), places, op.GatherND(scores, places))
 
 
-def _apart(boxes: Value, labels: Value, groups: int) -> Value:
-    """Moves each group to a tile of its own. A square of tiles rounds less than stock's row."""
+def _shifted_apart(boxes: Value, labels: Value, groups: int) -> Value:
+    """Shifts each label's boxes so that they overlap no other's, as `batched_nms` does.
+
+    The shifts form a square grid. They are smaller than along a diagonal, and so round less.
+    """
     if groups == 1:
         return boxes
     extent = op.Sub(op.ReduceMax(boxes, [1, 2]), op.ReduceMin(boxes, [1, 2]))

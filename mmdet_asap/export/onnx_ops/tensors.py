@@ -7,7 +7,7 @@ from onnxscript import ir
 from onnxscript import opset18 as op
 
 OPSET = 18
-ABSENT = -1e30  # finite, so that arithmetic on it makes no NaN
+ABSENT = -1e30  # the score of padding; finite, so that arithmetic on it makes no NaN
 FLOAT, INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 
 Value = Any  # a tensor of the graph
@@ -48,12 +48,12 @@ def is_present(scores: Value) -> Value:
 
 
 def count(present: Value) -> Value:
-    """(B,) from (B, N) bool."""
+    """How many of each row of (B, N) bool are true."""
     return op.ReduceSum(op.Cast(present, to=INT64), [1], keepdims=0)
 
 
 def at_most(size: Value, limit: int) -> Value:
-    """A limit of 0 or less is none."""
+    """The lesser of the two. A limit of 0 or less is none."""
     return op.Min(size, longs([limit])) if limit > 0 else size
 
 

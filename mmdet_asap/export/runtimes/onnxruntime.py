@@ -7,6 +7,8 @@ import onnxruntime
 
 from ..metadata import INPUTS, KEY, Metadata, unloadable
 
+onnxruntime.disable_telemetry_events()  # in case the program imported it before us
+
 
 class Session:
     def __init__(self, path: str, threads: int | None, options: Any = None) -> None:
@@ -20,4 +22,4 @@ class Session:
         self.metadata = Metadata.from_json(text, path)
 
     def run(self, *inputs: np.ndarray) -> list[np.ndarray]:
-        return self.session.run(None, dict(zip(INPUTS, inputs, strict=True)))
+        return self.session.run(None, dict(zip(INPUTS, inputs, strict=False)))

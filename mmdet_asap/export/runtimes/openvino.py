@@ -1,9 +1,15 @@
 """An .onnx file on OpenVINO."""
 
+import sys
+import threading
+
 import numpy as np
-import openvino
 
 from ..metadata import KEY, Metadata, unloadable
+
+# OpenVINO reports its use as it is imported, unless it finds this package missing.
+sys.modules.setdefault('openvino_telemetry', None)  # type: ignore[arg-type]
+import openvino  # noqa: E402
 
 
 class Session:
@@ -24,6 +30,8 @@ class Session:
             'PERF_COUNT': profile,
         }
         self.request = core.compile_model(model, 'CPU', settings).create_infer_request()
+        self._lock = threading.Lock()
 
     def run(self, *inputs: np.ndarray) -> list[np.ndarray]:
-        return list(self.request.infer(list(inputs), share_outputs=True).values())
+        with self._lock:  # A request holds one call's inputs and outputs, and uses all the threads.
+            return list(self.request.infer(list(inputs), share_outputs=False).values())

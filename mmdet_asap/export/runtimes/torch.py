@@ -1,5 +1,6 @@
 """A .pt2 file on torch and our ops."""
 
+import threading
 import zipfile
 from operator import attrgetter
 from typing import Any
@@ -11,9 +12,10 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from ...files import verify_checksums
 from ...ops.runtime import build
-from ..metadata import KEY, Metadata, not_ours, unloadable
+from ..metadata import KEY, Metadata, damaged, unloadable
 
 aten = torch.ops.aten
+_LOADING = threading.Lock()  # torch's loader keeps its state in a global
 
 
 class Session:
@@ -24,19 +26,41 @@ class Session:
                 (name,) = (name for name in archive.namelist() if name.endswith(f'/extra/{KEY}'))
                 text = archive.read(name)
         except Exception as error:  # A damaged archive can raise anything.
-            raise not_ours(path) from error
+            raise damaged(path) from error
         self.metadata = Metadata.from_json(text, path)
         build.load()
         try:
-            with open(path, 'rb') as file:
+            with _LOADING, open(path, 'rb') as file:
                 self.module = torch.export.load(file).module()
         except Exception as error:  # as from a later torch
             raise unloadable(path, 'torch', error) from error
+        _pin_dtypes(self.module)
         _prepare_convolutions(self.module)
+        self.module.recompile()
 
-    @torch.no_grad()
     def run(self, *inputs: np.ndarray) -> list[np.ndarray]:
-        return [output.numpy() for output in self.module(*map(torch.from_numpy, inputs))]
+        with torch.no_grad(), torch.autocast('cpu', enabled=False):
+            return [output.numpy() for output in self.module(*map(torch.from_numpy, inputs))]
+
+
+def _pin_dtypes(module: GraphModule) -> None:
+    """Keeps in fp32 what would follow `torch.set_default_dtype`: floats made from no floats."""
+
+    def is_float(node: Any) -> bool:
+        return isinstance(value := node.meta.get('val'), torch.Tensor) and value.is_floating_point()
+
+    for node in list(module.graph.nodes):
+        is_op = isinstance(node.target, torch._ops.OpOverload)
+        if not is_op or not is_float(node) or any(map(is_float, node.all_input_nodes)):
+            continue
+        dtype = node.meta['val'].dtype
+        if any(own.name == 'dtype' and own.kwarg_only for own in node.target._schema.arguments):
+            node.update_kwarg('dtype', dtype)
+        else:
+            with module.graph.inserting_after(node):
+                cast = module.graph.call_function(aten.to.dtype)
+            node.replace_all_uses_with(cast)
+            cast.args = node, dtype
 
 
 @torch.no_grad()
@@ -71,4 +95,3 @@ def _prepare_convolutions(module: GraphModule) -> None:
         if not node.users:
             graph.erase_node(node)
     module.delete_all_unused_submodules()
-    module.recompile()

@@ -1,24 +1,60 @@
-"""Reads a config's test pipeline into a resize rule, or refuses it by name."""
+"""Makes a file's metadata: a config's class names, and its test pipeline as a resize rule."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from mmcv.transforms import LoadImageFromFile
 from mmdet.datasets import transforms
-from mmdet.registry import TRANSFORMS
+from mmdet.registry import DATASETS, TRANSFORMS
 from mmengine import Config
 
 from ..engine.configs import sections
 from ..errors import InputError
+from .graph import Graph
+from .metadata import Metadata
 from .resizing import Pair, ResizeRule
 
 _LEAVE_THE_PICTURE = transforms.LoadAnnotations, transforms.PackDetInputs
-_SHAPES = (100, 100), (100, 333), (333, 100)
+_EXTREME_SHAPES = (1, 1), (1, 10**6), (10**6, 1)
+
+
+def describe(graph: Graph, rule: ResizeRule, classes: list[str]) -> Metadata:
+    """The metadata of a file that will hold this graph."""
+    return Metadata(
+        classes,
+        rule,
+        mask_threshold=graph.heads.masks and graph.heads.masks.threshold,
+        final_score_thr=graph.rows and graph.rows.score_thr,
+        takes_original_sizes=graph.rescorer is not None and rule.pad_value is not None,
+    )
+
+
+def class_names(cfg: Config, checkpoint: Mapping[str, Any], count: int) -> list[str]:
+    """The first known list that has `count` names, or else the labels' numbers."""
+    fitting = (names for names in _known_names(cfg, checkpoint) if len(names or ()) == count)
+    return [str(name) for name in next(fitting, range(count))]
+
+
+def _known_names(cfg: Config, checkpoint: Mapping[str, Any]) -> Iterator[Any]:
+    """Lists of class names: the checkpoint's first, as in `init_detector`, then the test set's."""
+    meta = checkpoint.get('meta') or {}
+    for part in (meta.get('dataset_meta') or {}, meta):
+        yield from (names for key, names in part.items() if key in ('classes', 'CLASSES'))
+    for dataset in sections(cfg.get('test_dataloader')):
+        if 'pipeline' in dataset:
+            kind = dataset['type']
+            kind = DATASETS.get(kind) if isinstance(kind, str) else kind
+            if hasattr(kind, '_load_metainfo'):
+                yield kind._load_metainfo(dataset.get('metainfo')).get('classes')
 
 
 def resize_rule(cfg: Config, multiple: int, size: Pair | None) -> ResizeRule:
-    """`multiple` is the model's own padding, and `size` replaces the pipeline's sizes."""
+    """The test pipeline as a rule. Raises InputError for a step that a rule cannot hold.
+
+    `multiple` is the model's `pad_size_divisor`, and `size` replaces the pipeline's sizes.
+    """
     datasets = [part for part in sections(cfg.get('test_dataloader')) if 'pipeline' in part]
     if not datasets:
         raise InputError(f'{cfg.filename} has no test pipeline, which says how to resize. Add one.')
@@ -37,7 +73,7 @@ def resize_rule(cfg: Config, multiple: int, size: Pair | None) -> ResizeRule:
         raise _refusal('has no Resize')
     if size is not None:
         return _at_size(rule, size)
-    first, *others = {rule.sizes(*shape)[-1] for shape in _SHAPES}
+    first, *others = {rule.sizes(*shape)[-1] for shape in _EXTREME_SHAPES}
     return rule if others else replace(rule, size=first)
 
 
@@ -61,9 +97,8 @@ def _with_padding(rule: ResizeRule, step: Any) -> ResizeRule:
 
 
 def _at_size(rule: ResizeRule, size: Pair) -> ResizeRule:
-    multiple = int(np.lcm(rule.multiple, rule.pad_multiple))
-    if any(side % multiple for side in size):
-        raise InputError(f'--size is {size[0]} {size[1]}. Give multiples of {multiple}.')
+    if any(side % rule.size_step for side in size):
+        raise InputError(f'--size is {size[0]} {size[1]}. Give multiples of {rule.size_step}.')
     fit: Any = 'stretch' if rule.fit == 'stretch' else 'inside'
     return replace(rule, scale=size, fit=fit, pad_to=rule.pad_value and size, size=size)
 
