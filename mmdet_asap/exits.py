@@ -5,20 +5,19 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mmdet_asap.errors import ASAPError, chain
+from mmdet_asap.errors import ASAPError
 
-_STACK = ('torch', 'mmengine', 'mmcv', 'mmdet', 'cv2', 'pkg_resources')
-_FOR_TABLES = ('matplotlib', 'pycocotools', 'rich', 'scipy')  # MMDetection brings them
-_FILE_FAULTS = 'ENOSPC EDQUOT EFBIG EROFS EACCES EISDIR ENOTDIR EEXIST ENAMETOOLONG EIO'.split()
+_STACK = ('torch', 'mmengine', 'mmcv', 'mmdet', 'cv2', 'numpy', 'pkg_resources')
+_FOR_REPORTS = ('matplotlib', 'pycocotools', 'rich', 'scipy')  # MMDetection brings them
+_FILE_FAULTS = 'ENOENT ENOSPC EDQUOT EFBIG EROFS EACCES EISDIR ENOTDIR EEXIST ENAMETOOLONG EIO'
 
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
-    """Ends the process with one line, for whatever a user can cure."""
+    """Ends the process with one line, for whatever a user can put right."""
     try:
         with _stoppable():
             yield
@@ -28,14 +27,14 @@ def one_line_errors() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.exit(141)
     except OSError as error:
-        if errno.errorcode.get(error.errno or 0) not in _FILE_FAULTS:
+        if errno.errorcode.get(error.errno or 0) not in _FILE_FAULTS.split():
             raise
         where = f' ({error.filename})' if error.filename else ''
         _fail(f'{error.strerror}{where}. Check the path, its permissions and the free space.')
     except ImportError as error:
         package = (error.name or '').partition('.')[0]
-        if package in _FOR_TABLES:
-            _fail(f'{error}. Run `pip install {" ".join(_FOR_TABLES)}`.')
+        if package in (*_FOR_REPORTS, 'PIL'):
+            _fail(f'{error}. Run `pip install {" ".join(_FOR_REPORTS)}`.')
         if package not in _STACK:
             raise
         _fail(f'{error}. Run `mmdet-asap setup`, which builds or names what is missing.')
@@ -43,36 +42,36 @@ def one_line_errors() -> Iterator[None]:
 
 @contextmanager
 def _stoppable() -> Iterator[None]:
-    """A scheduler's stop or a closed terminal unwinds as Ctrl-C does, and all end in one line."""
-    pid = os.getpid()
-    received: list[float] = []
+    """Makes SIGTERM and SIGHUP unwind as Ctrl-C does, and ends all three with one line."""
+    pid, stopped = os.getpid(), False
 
     def stop(number: int, _: object) -> None:
+        nonlocal stopped
         if os.getpid() != pid:  # A forked worker has nothing to clean up, and its pool is waiting.
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        if received and time.monotonic() < received[0] + 5:
-            return  # Launchers signal both a process and its group. Let the clean-up finish.
-        received.append(time.monotonic())
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler reports each lost worker.
-        raise KeyboardInterrupt
+        # Launchers signal both a process and its group. Only Ctrl-C may cut the clean-up short.
+        if not stopped or number == signal.SIGINT:
+            stopped = True
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch would report each lost worker.
+            raise KeyboardInterrupt
 
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
-    if threading.current_thread() is not threading.main_thread():
-        numbers = []
-    for number in numbers:
-        signal.signal(number, stop)
+    before = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+            if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                before[number] = signal.signal(number, stop)
     try:
         yield
     except (KeyboardInterrupt, Exception) as error:
         # Libraries wrap the interrupt, or fail anew over workers that the same signal ended.
-        if not received and not any(isinstance(e, KeyboardInterrupt) for e in chain(error)):
+        if not (stopped or isinstance(error, KeyboardInterrupt)):
             raise
         print('mmdet-asap: interrupted.', file=sys.stderr)
         sys.exit(130)
     finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _fail(message: str) -> None:

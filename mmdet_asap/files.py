@@ -1,62 +1,27 @@
-"""Files that lose nothing: no input is hit, a write is whole or absent, and damage is noticed."""
+"""Writing files without loss: a user's file is never replaced, and a write is whole or absent."""
 
 import errno
-import fcntl
+import gzip
 import os
+import re
 import shutil
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from mmdet_asap.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
-_SCRATCH = '.mmdet_asap-'
-# The file that proves a scratch folder ours. It is locked for as long as the folder is in use.
-_MARK = '.made-by-mmdet_asap'
 
-
-def is_input(path: StrPath, inputs: Iterable[StrPath | None]) -> bool:
-    """Whether `path` is one of `inputs`, however either is spelt or linked."""
-    files = _identities(path)
-    return bool(files) and any(other and files & _identities(other) for other in inputs)
-
-
-def refuse_to_overwrite(out: StrPath, inputs: Iterable[StrPath | None]) -> None:
-    if is_input(out, inputs):
-        raise InputError(f'The output {out} is also an input. Choose another path.')
-
-
-def refuse_foreign(path: Path, mark: str, kind: str) -> None:
-    """For a common name in a folder that may be the user's own. Our files hold `mark`."""
-    path = path.expanduser()
-    if path.is_file() and os.access(path, os.R_OK) and mark.encode() not in path.read_bytes():
-        raise InputError(f'{path} is not {kind}. Give another --work-dir.')
-
-
-def _identities(path: StrPath) -> set[tuple[int, int]]:
-    """What `path` may mean: libraries differ on `~`, and on `..` after a link."""
-    found = set()
-    for spelling in (path, os.path.expanduser(path)):
-        for meaning in (spelling, os.path.abspath(spelling)):
-            with suppress(OSError):
-                status = os.stat(os.path.realpath(meaning))
-                found.add((status.st_dev, status.st_ino))
-    return found
-
-
-def verify_checksums(path: StrPath) -> None:
-    """torch stores checksums but never reads them. A damaged archive can raise anything."""
-    if not zipfile.is_zipfile(path):  # The format before torch 1.6 has none.
-        return
-    with zipfile.ZipFile(path) as archive:
-        for entry in archive.infolist():
-            with archive.open(entry) as stream:
-                while entry.CRC and stream.read(1 << 22):  # torch can be told to write 0.
-                    pass
+def cache_folder() -> Path:
+    """The folder for compiled ops and generated files. It may not exist yet."""
+    default = Path(os.environ.get('XDG_CACHE_HOME') or '~/.cache', 'mmdet_asap')
+    return Path(os.environ.get('MMDET_ASAP_CACHE') or default).expanduser().absolute()
 
 
 def make_folder(path: StrPath, flag: str = 'path') -> Path:
@@ -77,7 +42,7 @@ def make_folder(path: StrPath, flag: str = 'path') -> Path:
 def check_output(path: StrPath, inputs: Iterable[StrPath | None] = ()) -> Path:
     """Proves, before long work, that a file can be written. Makes its folder, and resolves it."""
     refuse_to_overwrite(path, inputs)
-    target = Path(os.path.realpath(os.path.expanduser(path)))
+    target = _resolved(path)
     make_folder(target.parent)
     if os.path.exists(target) and not os.path.isfile(target):
         cause = OSError(errno.EINVAL, 'it is not a regular file')
@@ -85,13 +50,35 @@ def check_output(path: StrPath, inputs: Iterable[StrPath | None] = ()) -> Path:
         cause = OSError(errno.EACCES, 'it is write-protected')
     else:
         return target
-    raise InputError(_write_fault(cause, path)) from cause
+    raise _write_error(cause, path) from cause
 
 
-def _write_fault(error: OSError, path: StrPath) -> str:
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    cure = 'Make room, or choose another path' if full else 'Choose another path'
-    return f'Cannot write {path}: {error.strerror or error}. {cure}.'
+def refuse_foreign(path: StrPath, mark: str, kind: str) -> None:
+    """Stops a command whose output would replace a file that the command did not write.
+
+    Args:
+        mark: a regular expression that the command's files match, those of earlier releases too,
+            and that a hand-written file would not.
+        kind: what such a file is, as in 'a report of `mmdet-asap kernels`'.
+    """
+    target = _resolved(path)
+    if not os.path.isfile(target) or not os.path.getsize(target):
+        return
+    with suppress(gzip.BadGzipFile, EOFError, zlib.error), opener(path)(target, 'rb') as file:
+        if re.search(mark.encode(), file.read(), re.DOTALL):
+            return
+    raise InputError(f'{path} is not {kind}, so it stays. Move it, or write elsewhere.')
+
+
+def refuse_to_overwrite(out: StrPath, inputs: Iterable[StrPath | None]) -> None:
+    if is_input(out, inputs):
+        raise InputError(f'The output {out} is also an input. Choose another path.')
+
+
+def is_input(path: StrPath, inputs: Iterable[StrPath | None]) -> bool:
+    """Whether `path` is one of `inputs`, however either is spelt or linked."""
+    files = _inodes(path)
+    return bool(files) and any(other and files & _inodes(other) for other in inputs)
 
 
 @contextmanager
@@ -117,25 +104,51 @@ def replacing(path: StrPath) -> Iterator[Path]:
         cause = error.__context__ if type(error) is RuntimeError else error
         if not isinstance(cause, OSError):
             raise
-        raise InputError(_write_fault(cause, path)) from cause
+        raise _write_error(cause, path) from cause
 
 
 @contextmanager
 def scratch_folder(parent: StrPath) -> Iterator[Path]:
-    """A hidden folder in `parent` that lasts for the block. Clears those of killed runs."""
-    for leftover in Path(parent).glob(f'{_SCRATCH}*'):
-        with suppress(OSError), (leftover / _MARK).open('r+b') as mark:
-            fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if mark.read(1):
-                shutil.rmtree(leftover)
-    folder = Path(parent, _SCRATCH + os.urandom(8).hex())
-    try:
-        folder.mkdir()
-        with (folder / _MARK).open('wb', buffering=0) as mark:
-            # An empty mark is never cleared: its owner has yet to lock it, or cannot lock here.
+    """A hidden folder in `parent` that lasts for the block."""
+    with tempfile.TemporaryDirectory('', '.mmdet_asap-', parent, ignore_cleanup_errors=True) as own:
+        yield Path(own)
+
+
+def opener(path: StrPath) -> Any:
+    """The function that opens a file of this name: `gzip.open` for a .gz, or else `open`."""
+    return gzip.open if os.fspath(path).lower().endswith('.gz') else open
+
+
+def verify_checksums(path: StrPath) -> None:
+    """Reads a file of torch.save against its checksums, which torch stores but never checks.
+
+    A damaged archive can raise anything.
+    """
+    if not zipfile.is_zipfile(path):  # The format before torch 1.6 has none.
+        return
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            with archive.open(entry) as stream:
+                while entry.CRC and stream.read(1 << 22):  # torch can be told to write 0.
+                    pass
+
+
+def _resolved(path: StrPath) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def _inodes(path: StrPath) -> set[tuple[int, int]]:
+    """The files that `path` may mean: libraries differ on `~`, and on `..` after a link."""
+    found = set()
+    for spelling in (path, os.path.expanduser(path)):
+        for meaning in (spelling, os.path.abspath(spelling)):
             with suppress(OSError):
-                fcntl.flock(mark, fcntl.LOCK_EX)
-                mark.write(b'\n')
-            yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+                status = os.stat(os.path.realpath(meaning))
+                found.add((status.st_dev, status.st_ino))
+    return found
+
+
+def _write_error(error: OSError, path: StrPath) -> InputError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    hint = 'Make room, or choose another path' if full else 'Choose another path'
+    return InputError(f'Cannot write {path}: {error.strerror or error}. {hint}.')

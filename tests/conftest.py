@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-_GPU_PROBE = "from mmdet_asap.stack.devices import mmcv_fault; print(bool(mmcv_fault('cuda')))"
+_GPU_PROBE = "from mmdet_asap.stack.packages import mmcv_fault; print(bool(mmcv_fault('cuda')))"
 
 
 def pytest_configure():

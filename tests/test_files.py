@@ -1,14 +1,19 @@
 import errno
 import os
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from mmdet_asap.errors import InputError
-from mmdet_asap.files import check_output, make_folder, refuse_to_overwrite, replacing
-from tests.runs import full_disk, run
+from mmdet_asap.files import (
+    check_output,
+    make_folder,
+    refuse_foreign,
+    refuse_to_overwrite,
+    replacing,
+)
+from tests.runs import full_disk
 
 
 @pytest.fixture(autouse=True)
@@ -54,21 +59,13 @@ def test_a_full_disk_is_named_and_loses_nothing():
     assert (os.listdir(), Path('old').read_text()) == (['old'], 'old')
 
 
-def test_only_a_killed_runs_leftovers_are_cleared():
-    script = """
-import os
-from mmdet_asap.files import replacing
-with replacing('old') as scratch:
-    scratch.write_text('half')
-    os._exit(0)
-"""
-    run(sys.executable, '-c', script)
-    assert len(os.listdir()) == 2
-    Path('.mmdet_asap-mine').mkdir()
-    with replacing('a') as first, replacing('b') as second:
-        first.touch()
-        second.touch()
-    assert sorted(os.listdir()) == ['.mmdet_asap-mine', 'a', 'b', 'old']
+def test_only_a_marked_or_empty_file_may_be_replaced():
+    Path('empty').touch()
+    Path('ours').write_bytes(b'\x89 made\nby us')
+    for path in 'absent', 'empty', '~/ours':
+        refuse_foreign(path, 'made.by us', 'a report')
+    with pytest.raises(InputError, match='~/old is not a report, so it stays'):
+        refuse_foreign('~/old', 'made.by us', 'a report')
 
 
 @pytest.mark.parametrize('path', ['.', 'old/inside', 'x' * 300 + '/a'])

@@ -12,7 +12,8 @@ LAYERS = [
     ['__main__'],
     ['cli'],
     ['demo'],
-    ['analysis', 'thresholds'],
+    ['thresholds'],
+    ['analysis'],
     ['export'],
     ['engine'],
     ['stack'],
@@ -22,7 +23,7 @@ LAYERS = [
     ['rescoring'],
     ['stages', 'coco'],
     ['ops'],
-    ['files', 'lineage', 'exits', 'shipped', 'cache', 'markdown', 'log'],
+    ['files', 'lineage', 'exits', 'shipped', 'log'],
     ['errors'],
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
@@ -72,7 +73,7 @@ def test_no_import_points_up_or_reaches_a_framework_from_below():
         ('ops.runtime.build', 'def f():\n    from ...stages import propose'),
         ('hosts.swap', 'import mmdet'),
         ('hosts.mmdet.rpn', 'from mmdet_asap import models'),
-        ('files', 'from . import cache'),
+        ('files', 'from . import log'),
     ],
 )
 def test_a_wrong_import_is_noticed(module, source):

@@ -16,6 +16,7 @@ from pycocotools.cocoeval import COCOeval
 from torch import Tensor
 
 from mmdet_asap.analysis.agreement import match
+from mmdet_asap.coco.overlaps import mislabelled_images
 
 _IOUS = torch.linspace(0.5, 0.95, 10)
 
@@ -33,9 +34,14 @@ class GroundTruth:
     """
 
     def __init__(
-        self, truths: Sequence[Objects], classes: int, voc: Mapping[str, Any] | None = None
+        self,
+        truths: Sequence[Objects],
+        classes: int,
+        voc: Mapping[str, Any] | None = None,
+        names: Sequence[str] = (),
     ) -> None:
         self.truths, self._classes, self._voc = truths, classes, voc
+        self._names = names
         self.labelled = not all(truth.ignored.all() for truth in self.truths)
 
     def note(self, images: Sequence[np.ndarray]) -> str:
@@ -63,7 +69,11 @@ class GroundTruth:
             )
         if any(map(len, images)) and not any(rows[:, :4].any() for rows in images):
             return 'There is no mAP: the detector gives no boxes.'  # SOLO fills them with zeros.
-        return None
+        objects = [np.column_stack([t.boxes, t.ignored, t.labels]) for t in self.truths]
+        count = max(label, *(int(t.labels.max(initial=0)) for t in self.truths)) + 1
+        names = self._names if len(self._names) >= count else list(map(str, range(count)))
+        fault = mislabelled_images(images, objects[: len(images)], names)
+        return fault and f'There is no mAP: {fault}.'
 
     def _voc_ap(self, truths: Sequence[Objects], images: Sequence[np.ndarray]) -> dict[str, float]:
         from mmdet.evaluation.functional import eval_map

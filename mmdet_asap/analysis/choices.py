@@ -10,10 +10,10 @@ from mmengine import Config
 from mmengine.registry import init_default_scope
 
 from mmdet_asap.analysis.inputs import Inputs
+from mmdet_asap.analysis.report import printable
 from mmdet_asap.engine.checkpoints import choose_checkpoint, read_checkpoint
 from mmdet_asap.engine.configs import load_config
 from mmdet_asap.errors import InputError
-from mmdet_asap.markdown import printable
 from mmdet_asap.shipped import config
 
 
@@ -40,6 +40,7 @@ def choose(inputs: Inputs, defaults: Sequence[str]) -> list[Choice]:
         load_config(path, options=inputs.options, data_root=inputs.data_root, splits=splits)
         for path in paths or map(config, defaults)
     ]
+    inputs.loaded.extend(cfgs)
     init_default_scope('mmdet')
     sources: list[tuple[Config, str | None]]
     if paths:

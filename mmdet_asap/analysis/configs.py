@@ -93,10 +93,11 @@ def with_exact_nms(cfg: Config) -> Config:
 
 
 def unmeasured(cfg: Config, *keys: str) -> list[str]:
-    """A note on the config's settings that a benchmark leaves out: `keys`, and two always."""
+    """A note on the config's settings that a benchmark leaves out: `keys`, and three always."""
     found = {
         'batch_size': cfg.test_dataloader.get('batch_size', 1) != 1,
         'compile': cfg.get('compile'),
+        'final_score_thr': option(cfg, 'final_score_thr'),
         **{key: uses_autocast(cfg) if key == 'fp16' else option(cfg, key) for key in keys},
     }
     names = ' and '.join(key for key, value in found.items() if value)

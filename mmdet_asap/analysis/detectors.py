@@ -21,7 +21,7 @@ from mmdet_asap.analysis.inputs import Inputs
 from mmdet_asap.engine.checkpoints import load_weights
 from mmdet_asap.engine.configs import input_files
 from mmdet_asap.errors import BuildError, InputError
-from mmdet_asap.stack.devices import mmcv_fault
+from mmdet_asap.stack.packages import mmcv_fault
 
 
 @dataclass
@@ -48,8 +48,9 @@ def load(choice: Choice, inputs: Inputs) -> Detector:
     if fault:
         raise BuildError(fault)
     init_default_scope(choice.cfg.get('default_scope') or 'mmdet')
-    dataset = build_dataset(choice.cfg, inputs.image_folder)
-    model = build(choice.cfg, dataset.metainfo, inputs.device)
+    dataset = build_dataset(choice.cfg, inputs.image_folder, inputs.max_images)
+    scored = configs.without(choice.cfg, 'final_score_thr')  # mAP needs the weak detections too.
+    model = build(scored, dataset.metainfo, inputs.device)
     load_weights(model, choice.checkpoint)
     return Detector(*choice, model, dataset, min(len(dataset), inputs.max_images))
 
@@ -57,7 +58,8 @@ def load(choice: Choice, inputs: Inputs) -> Detector:
 def load_pair(choice: Choice, inputs: Inputs) -> tuple[Detector, Detector]:
     """The config's detector with nothing of ours, and accelerated.
 
-    The second keeps the config's proposal NMS and rescorer, but not its `network`.
+    The second keeps the config's proposal NMS and rescorer, but not its `network` or
+    `final_score_thr`.
     """
     init_default_scope(choice.cfg.get('default_scope') or 'mmdet')
     stock = load(choice._replace(cfg=configs.stock_config(choice.cfg)), inputs)
@@ -69,7 +71,8 @@ def load_pair(choice: Choice, inputs: Inputs) -> tuple[Detector, Detector]:
                 'stock class, or time both with `benchmark fps`.'
             )
     cfg = configs.without(choice.cfg, 'network')
-    model = mmdet_asap.accelerate(build(cfg, stock.dataset.metainfo, inputs.device))
+    scored = configs.without(cfg, 'final_score_thr')
+    model = mmdet_asap.accelerate(build(scored, stock.dataset.metainfo, inputs.device))
     model.load_state_dict(stock.model.state_dict())
     return stock, replace(stock, cfg=cfg, model=model)
 

@@ -4,42 +4,38 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 from mmengine import Config
 from mmengine.dataset import BaseDataset, pseudo_collate
 
 from mmdet_asap.analysis.accuracy import GroundTruth, Objects
 from mmdet_asap.analysis.pictures import pictures_in
-from mmdet_asap.engine.annotations import checked_dataset
+from mmdet_asap.engine.annotations import check_pictures, checked_dataset
 from mmdet_asap.engine.configs import sections
-from mmdet_asap.engine.data_errors import data_errors
 from mmdet_asap.errors import InputError
 
 
-def build_dataset(cfg: Config, folder: str | None) -> Any:
-    """The pictures in `folder` under the config's pipeline, or else its test set."""
+def build_dataset(cfg: Config, folder: str | None, count: int = 0) -> Any:
+    """The pictures in `folder`, or else the test set. The first `count` are checked."""
     if not cfg.get('test_dataloader'):
         raise InputError(f'{cfg.filename} has no test_dataloader. Add one, to measure on.')
     if folder:
-        return _folder_dataset(Path(folder).expanduser(), cfg)
-    with data_errors():
+        dataset = _folder_dataset(Path(folder).expanduser(), cfg)
+    else:
         dataset = checked_dataset(cfg.test_dataloader.dataset)
-        if not len(dataset):
-            raise InputError(f'The test set of {cfg.filename} has no images. Check --data-root.')
+    if not len(dataset):
+        raise InputError(f'The test set of {cfg.filename} has no images. Check --data-root.')
+    check_pictures(dataset, count)
     return dataset
 
 
 def read_batch(dataset: Any, index: int) -> dict[str, Any]:
     """One image, as `test_step` takes it."""
-    with data_errors():
-        try:
-            return pseudo_collate([dataset[index]])
-        except (AssertionError, cv2.error, PermissionError, IsADirectoryError) as error:
-            if isinstance(error, AssertionError) and 'failed to load image' not in str(error):
-                raise
-            path = dataset.get_data_info(index)['img_path']
-            raise InputError(f'Cannot read the image {path}. Replace or remove it.') from error
+    try:
+        return pseudo_collate([dataset[index]])
+    except Exception:
+        check_pictures(dataset, index + 1, decode=True)  # A cut file has a sound header.
+        raise
 
 
 def ground_truth(cfg: Config, dataset: Any, count: int) -> GroundTruth:
@@ -47,7 +43,7 @@ def ground_truth(cfg: Config, dataset: Any, count: int) -> GroundTruth:
     metrics = sections(cfg.get('test_evaluator'))
     voc = next((metric for metric in metrics if 'VOCMetric' in str(metric.get('type'))), None)
     truths = [_objects(dataset.get_data_info(index)) for index in range(count)]
-    return GroundTruth(truths, len(dataset.metainfo.get('classes') or ()), voc)
+    return GroundTruth(truths, len(names := dataset.metainfo.get('classes') or ()), voc, names)
 
 
 def _objects(info: dict[str, Any]) -> Objects:

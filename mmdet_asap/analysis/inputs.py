@@ -19,3 +19,4 @@ class Inputs:
     device: torch.device = torch.device('cpu')
     max_images: int = 100
     annotations: str | None = None  # of `image_folder`
+    loaded: list[Any] = field(default_factory=list)  # the configs so far, to explain an error

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from mmdet_asap.analysis.accuracy import GroundTruth, Objects
 from mmdet_asap.analysis.report import is_plot
-from mmdet_asap.coco.annotations import AnnotationFile
+from mmdet_asap.coco.annotations import AnnotationFile, check_size, has_listed_size
 from mmdet_asap.coco.entries import Id, read_id
 from mmdet_asap.errors import InputError
 
@@ -41,6 +43,9 @@ def listed_pictures(annotations: AnnotationFile, folder: Path, count: int) -> li
             raise InputError(
                 f'{annotations.path} lists {files[-1]}, which is not a file. Check the folder.'
             )
+        if not has_listed_size(files[-1], listed := (image['width'], image['height'])):
+            with suppress(OSError), Image.open(files[-1]) as stored:  # Loading names damage.
+                check_size(files[-1], ImageOps.exif_transpose(stored).size, listed)
     return files
 
 

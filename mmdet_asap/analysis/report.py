@@ -8,17 +8,21 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import rich.box
-import rich.console
-import rich.table
-from matplotlib.figure import Figure
+from mmdet_asap.files import check_output, make_folder, refuse_foreign, replacing
 
-from mmdet_asap.files import make_folder, refuse_to_overwrite, replacing
-from mmdet_asap.markdown import escape, printable
+if TYPE_CHECKING:  # `mmdet-asap kernels` imports this module, and needs only torch.
+    from matplotlib.figure import Figure
 
 _SAVE_INTERVAL = 300  # seconds
+# An underscore between two letters or digits starts no emphasis.
+_MARKUP = re.compile(r'[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])')
+SOFTWARE = {'Software': 'mmdet-asap'}  # the metadata of our pictures
+_JSON_MARK = r'\A\{\n "complete": \w+,\n "environment": \{.*\n "tables": \{'
+_PAGE_MARK = r'\A# benchmark \w+\n\ndevice: [^\n]+, instruction set: '
+# Release 0.1's pictures have only matplotlib's name, and its record of 90 dots an inch.
+_PLOT_MARK = r'Software\0(mmdet-asap|Matplotlib.{0,80}pHYs\0\0\x0d\xd7)'
 
 
 class Column(NamedTuple):
@@ -44,6 +48,16 @@ class Table:
         return [[column.title for column in used], *body]
 
 
+def printable(text: str) -> str:
+    """`text` with spaces for its line breaks and control codes."""
+    return ''.join(letter if letter.isprintable() else ' ' for letter in text)
+
+
+def escape(text: str) -> str:
+    """`text` on one line, so that none of it acts as Markdown or HTML."""
+    return _MARKUP.sub(r'\\\g<0>', printable(text))
+
+
 def show(value: Any, digits: int | None = None) -> str:
     if value is None or isinstance(value, str):
         return value or ''
@@ -56,7 +70,7 @@ def show(value: Any, digits: int | None = None) -> str:
 class Report:
     """Writes NAME.json, NAME.md and NAME_*.png. A file is always whole, whenever a run ends."""
 
-    def __init__(self, name: str, work_dir: str | Path) -> None:
+    def __init__(self, name: str, work_dir: str | Path, plots: Iterable[str] = ()) -> None:
         self.name = name
         self.folder = make_folder(work_dir, '--work-dir')
         self.environment: dict[str, str] = {}
@@ -64,24 +78,25 @@ class Report:
         self.tables: dict[str, Table] = {}
         self.advice: list[str] = []  # sentences, then Python for the user's config
         self._plots: dict[str, None] = {}
+        self._marks = {f'{name}.json': _JSON_MARK, f'{name}.md': _PAGE_MARK}
+        self._marks |= {f'{name}_{plot}.png': _PLOT_MARK for plot in plots}
+        for file, mark in self._marks.items():
+            refuse_foreign(self.folder / file, mark, 'an output of `mmdet-asap benchmark`')
 
     def protect(self, inputs: Iterable[str | None]) -> None:
         """Raises InputError if this report could overwrite one of these files."""
-        pages = [self.folder / f'{self.name}.{kind}' for kind in ('json', 'md')]
-        pictures = self.folder.glob(f'{self.name}_*.png')
-        outputs = [path for path in (*pages, *pictures) if path.exists()]
-        paths = list(inputs) if outputs else []
-        for path in outputs:
-            refuse_to_overwrite(path, paths)
+        paths = list(inputs)
+        for file in self._marks:
+            check_output(self.folder / file, paths)
 
     def put(self, table: Table) -> None:
         """Adds the table, or replaces the one of its name."""
         self.tables[table.name] = table
         self.save()
 
-    def plot(self, name: str, figure: Figure) -> None:
+    def plot(self, name: str, figure: 'Figure') -> None:
         file = f'{self.name}_{name}.png'
-        self.write(file, lambda path: figure.savefig(path, format='png', dpi=90))
+        self.write(file, lambda path: figure.savefig(path, dpi=90, metadata=SOFTWARE))
         self._plots[file] = None
         self.save()
 
@@ -102,6 +117,10 @@ class Report:
             writer(scratch)
 
     def print(self) -> None:
+        import rich.box
+        import rich.console
+        import rich.table
+
         # A narrow console would cut the figures short.
         console = rich.console.Console(width=240, markup=False, highlight=False, emoji=False)
         for table in self.tables.values():

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from mmdet_asap.cli.run_flags import add_cfg_options, parse_options
 from mmdet_asap.errors import InputError
+from mmdet_asap.stack import packages
 
 if TYPE_CHECKING:
     from mmdet_asap.analysis.inputs import Inputs
@@ -19,10 +20,13 @@ _COMMANDS = {
 }
 _NMS_PARTS = ('proposals', 'detections', 'boxes', 'kept', 'classes', 'ops', 'threads', 'scattered')
 _PARTS = (*_NMS_PARTS, 'heads', 'pooling', 'masks', 'growth', 'tiles')
+_PLOTS = {'fps': ('stages', 'map'), 'sweep': ('gamma', 'pairs')}  # Those of `nms` are its parts.
 
 
 def main(argv: Sequence[str]) -> None:
     command, args = _parse(argv)
+
+    packages.require_frameworks(['torch'])
 
     from mmdet_asap.analysis import machine, timing
     from mmdet_asap.analysis.hosts import host_of, literal_options
@@ -30,6 +34,8 @@ def main(argv: Sequence[str]) -> None:
     from mmdet_asap.analysis.report import Report
 
     host = _other_host(args, map(host_of, args.configs))
+    if not host:
+        packages.require_stack()
     inputs = Inputs(
         configs=args.configs,
         checkpoints=args.checkpoints,
@@ -40,7 +46,7 @@ def main(argv: Sequence[str]) -> None:
         max_images=args.max_iter,
         annotations=vars(args).get('annotations'),
     )
-    report = Report(command, args.work_dir)
+    report = Report(command, args.work_dir, _PLOTS.get(command) or args.parts)
     try:
         with timing.threads(args.threads):
             if host:
@@ -48,7 +54,7 @@ def main(argv: Sequence[str]) -> None:
             else:
                 from mmdet_asap.engine.config_errors import config_errors
 
-                with config_errors():
+                with config_errors(inputs.loaded):
                     report.environment = machine.describe(inputs.device)
                     _run(command, args, inputs, report)
         report.complete = True

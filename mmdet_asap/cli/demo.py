@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from mmdet_asap.errors import InputError
-from mmdet_asap.files import make_folder
+from mmdet_asap.files import make_folder, refuse_foreign
+from mmdet_asap.stack.packages import require_stack
 
 _DETECTORS = {
     'Faster R-CNN': 'greedy_faster_rcnn.py',
@@ -25,10 +26,9 @@ def main(argv: Sequence[str]) -> None:
     args = _parse(argv)
     picture = make_folder(args.work_dir, '--work-dir') / 'detections.png'
 
-    from mmdet_asap.demo.compare import compare
-    from mmdet_asap.demo.picture import save_picture
-    from mmdet_asap.demo.table import print_table
+    from mmdet_asap.demo.compare import PICTURE_MARK, compare, print_table, save_picture
 
+    refuse_foreign(picture, PICTURE_MARK, "the demo's picture")
     comparisons = {}
     for name, config in _DETECTORS.items():
         print(f'Running {name}...', flush=True)
@@ -61,6 +61,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         help='where the picture goes (default: %(default)s)',
     )
     args = parser.parse_args(argv)
+    require_stack()
 
     from mmdet_asap.demo.dataset import SPLITS
 
@@ -73,7 +74,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 @contextmanager
 def _one_quiet_thread() -> Iterator[None]:
-    """Stock NMS uses one thread, so ours gets no more. Warnings are still logged."""
+    """Runs on one thread, as stock NMS does, and logs only warnings."""
     from mmengine import MMLogger
 
     from mmdet_asap.analysis.timing import threads

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 from mmdet_asap.errors import InputError
-from mmdet_asap.files import check_output
-from mmdet_asap.markdown import printable
+from mmdet_asap.files import check_output, refuse_foreign
 
 _MOST_BOXES = 200_000  # the peers' memory grows with its square
+_MARK = r'\A# mmdet-asap kernels\n\n(Every result is|Only the CPU ops|FAILED: |UNFINISHED: )'
 
 
 def main(argv: Sequence[str]) -> None:
@@ -32,8 +32,10 @@ def main(argv: Sequence[str]) -> None:
 
     from mmdet_asap.analysis.kernels.run import Run
     from mmdet_asap.analysis.machine import choose_device
+    from mmdet_asap.analysis.report import printable
     from mmdet_asap.analysis.timing import rounds_in
 
+    refuse_foreign(args.out, _MARK, 'a report of `mmdet-asap kernels`')
     run = Run(choose_device(args.device), rounds_in(args.seconds), check_output(args.out))
     run.everything(args.boxes)
     print(run.page.text())

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import io
+import logging
 import sys
 import warnings
 from collections.abc import Sequence
@@ -36,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     command = parser.parse_args(argv[:1]).command
     # mmengine sets this off at every `mmdet::` config, and a user can do nothing about it.
     warnings.filterwarnings('ignore', 'pkg_resources is deprecated')
+    logging.raiseExceptions = False  # On a full disk, each line of a log would add a traceback.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors='backslashreplace')  # for names that a locale lacks
     with one_line_errors():

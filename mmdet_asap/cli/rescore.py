@@ -3,12 +3,15 @@
 import argparse
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from mmdet_asap.cli.run_flags import add_cfg_options, add_resume, parse_options
 from mmdet_asap.errors import InputError
-from mmdet_asap.files import check_output, refuse_to_overwrite
+from mmdet_asap.files import check_output, refuse_foreign
 
 _MOST_IMAGES = 100
+# `apply` writes an entry on each line, with a score of many digits unless it kept the old ones.
+_RESULTS_MARK = r'\A\[(\]\n\Z|\{"[^\n]*\},\n\{"|\{"[^\n]*"score": \d\.\d{9}[^\n]*\}\]\n\Z)'
 
 
 def main(argv: Sequence[str]) -> None:
@@ -39,30 +42,32 @@ def _train(args: argparse.Namespace) -> None:
     choose_start(cfg, args.resume)
     data = [args.detections, args.annotations, args.val_annotations, args.val_detections]
     use_safe_loaders()
-    with safe_writes(cfg, more_inputs=data), config_errors():
-        check_output(os.path.join(cfg.work_dir, 'rescorer.pth'), [*data, *input_files(cfg)])
+    # The rescorer's own types are in no registry, and name their own mistakes.
+    runner_parts = [value for key, value in cfg.items() if key != 'model']
+    with safe_writes(cfg, more_inputs=data) as output_check, config_errors(runner_parts):
+        check_output(out := Path(cfg.work_dir, 'rescorer.pth'), [*data, *input_files(cfg)])
+        refuse_foreign(out, 'format_version.*keep_scores', 'a rescorer')
         start_ranks(cfg)
-        train_rescorer(cfg, *splits)
+        train_rescorer(cfg, *splits, output_check)
 
 
 def _apply(args: argparse.Namespace) -> None:
     from mmdet_asap.rescoring.results import rescore_results
 
-    refuse_to_overwrite(args.out, [args.rescorer, args.detections, args.annotations])
+    check_output(args.out, [args.rescorer, args.detections, args.annotations])
+    refuse_foreign(args.out, _RESULTS_MARK, 'an output of `mmdet-asap rescore apply`')
     rescored = rescore_results(args.rescorer, args.detections, args.annotations)
     rescored.write(args.out)
     print(*rescored.summary(), f'Wrote {args.out}', sep='\n')
 
 
 def _report(args: argparse.Namespace) -> None:
-    from mmdet_asap.rescoring.report import FILES, write_report
+    from mmdet_asap.analysis.rescoring.report import check_folder, write_report
     from mmdet_asap.rescoring.results import rescore_results
 
     if not 0 <= args.top <= _MOST_IMAGES:
         raise InputError(f'--top is {args.top}. Give a number of images from 0 to {_MOST_IMAGES}.')
-    for name in FILES:
-        out = os.path.join(args.work_dir, name)
-        refuse_to_overwrite(out, [args.rescorer, args.detections, args.annotations])
+    check_folder(Path(args.work_dir).expanduser())
     if args.image_root and not os.path.isdir(args.image_root):
         raise InputError(f'--image-root {args.image_root} is not a folder. Check the path.')
     rescored = rescore_results(args.rescorer, args.detections, args.annotations)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mmdet_asap.stack.packages import require_stack
+
 if TYPE_CHECKING:
     from mmengine import Config
 
@@ -31,7 +33,7 @@ def make_parser(command: str, description: str) -> argparse.ArgumentParser:
 
 
 def add_cfg_options(parser: argparse.ArgumentParser) -> None:
-    """mmengine's own action for this flag would make --help wait for torch."""
+    """Adds --cfg-options. mmengine's own action for it would make --help wait for torch."""
     parser.add_argument(
         '--cfg-options',
         nargs='+',
@@ -63,6 +65,8 @@ def parse_options(assignments: Sequence[str]) -> dict[str, Any]:
 
 def read_config(args: argparse.Namespace, splits: Sequence[str]) -> 'Config':
     """The config that the shared flags describe."""
+    require_stack()
+
     from mmdet_asap.engine.configs import load_config
 
     os.environ.setdefault('LOCAL_RANK', str(args.local_rank))

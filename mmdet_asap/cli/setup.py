@@ -63,6 +63,4 @@ def _complete_stack(parser: argparse.ArgumentParser, rebuild_mmcv: bool) -> dict
 
     from mmengine.device import get_device
 
-    from mmdet_asap.stack.devices import mmcv_fault
-
-    return {**versions, 'device': mmcv_fault(get_device()) or get_device()}
+    return {**versions, 'device': packages.mmcv_fault(get_device()) or get_device()}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from mmdet_asap.cli.run_flags import make_parser, read_config
 from mmdet_asap.errors import InputError
-from mmdet_asap.files import check_output
+from mmdet_asap.files import check_output, refuse_foreign
 
 if TYPE_CHECKING:
     from mmengine import Config
@@ -30,7 +30,6 @@ def main(argv: Sequence[str]) -> None:
     from mmdet_asap.engine.checkpoints import choose_checkpoint, unwrapped
     from mmdet_asap.engine.config_errors import config_errors
     from mmdet_asap.engine.configs import input_files
-    from mmdet_asap.engine.data_errors import data_errors
     from mmdet_asap.engine.runner import build_runner
     from mmdet_asap.engine.writes import safe_writes
     from mmdet_asap.export.runtimes import RUNTIMES
@@ -49,6 +48,7 @@ def main(argv: Sequence[str]) -> None:
     cfg.resume = False  # A config dumped by a resumed run has it on.
     if args.out:
         check_output(args.out, [*input_files(cfg), source])
+        refuse_foreign(args.out, r'\A\x80.*pred_instances', 'a pickle of predictions')
     if args.show or args.show_dir:
         if not (cfg.get('default_hooks') or {}).get('visualization'):
             raise InputError(
@@ -58,14 +58,13 @@ def main(argv: Sequence[str]) -> None:
         cfg = trigger_visualization_hook(cfg, args)
     if args.tta:
         _augment(cfg)
-    with safe_writes(cfg, testing=True, more_inputs=[source]), config_errors():
-        runner = build_runner(cfg)
-        with data_errors():
-            # As init_detector does. A rescorer checks its classes against these.
-            unwrapped(runner.model).dataset_meta = runner.test_evaluator.dataset_meta
-            if args.out:
-                runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=args.out))
-            runner.test()
+    with safe_writes(cfg, testing=True, more_inputs=[source]) as output_check, config_errors(cfg):
+        runner = build_runner(cfg, output_check)
+        # As init_detector does. A rescorer checks its classes against these.
+        unwrapped(runner.model).dataset_meta = runner.test_evaluator.dataset_meta
+        if args.out:
+            runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=args.out))
+        runner.test()
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

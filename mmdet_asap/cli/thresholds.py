@@ -33,8 +33,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add('--annotations', required=True, help='COCO annotations of the same images')
     add('--precision', type=float, metavar='P', help='find the most objects at this precision')
     add('--iou', type=float, default=0.5, help='the IoU of a right detection (default: 0.5)')
-    add('--min-objects', type=int, default=20, metavar='N', help='flag fewer (default: 20)')
-    add('--classes', nargs='+', metavar='NAME', help="the detector's, if the file has more")
+    add('--min-objects', type=int, default=20, metavar='N', help='for a threshold of its own (20)')
+    add('--classes', nargs='+', metavar='NAME', help="the detector's, in its order")
     add('--work-dir', type=path, default='work_dirs/thresholds', help='default: %(default)s')
     args = parser.parse_args(argv)
     if args.precision is not None and not 0 < args.precision <= 1:

@@ -14,7 +14,6 @@ def main(argv: Sequence[str]) -> None:
     from mmengine.device import get_device
 
     from mmdet_asap.engine.config_errors import config_errors
-    from mmdet_asap.engine.data_errors import data_errors
     from mmdet_asap.engine.resume import choose_start
     from mmdet_asap.engine.runner import build_runner
     from mmdet_asap.engine.writes import safe_writes
@@ -33,10 +32,8 @@ def main(argv: Sequence[str]) -> None:
             )
         cfg.auto_scale_lr.enable = True
     choose_start(cfg, args.resume)
-    with safe_writes(cfg), config_errors():
-        runner = build_runner(cfg, fine_tuning=not cfg.get('resume'))
-        with data_errors():
-            runner.train()
+    with safe_writes(cfg) as output_check, config_errors(cfg):
+        build_runner(cfg, output_check, fine_tuning=not cfg.get('resume')).train()
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

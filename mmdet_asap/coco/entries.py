@@ -1,40 +1,49 @@
 """What annotation files and results files share: JSON text, and entries with ids and boxes."""
 
 import gzip
+import json
 import math
 import os
 import reprlib
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import IO, Any
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from mmdet_asap.errors import InputError
-from mmdet_asap.files import StrPath
+from mmdet_asap.files import StrPath, opener, replacing
 
 Id = int | str
 
 # Far beyond any image, and small enough that areas stay finite in fp32.
 MAX_COORDINATE = 1e9
+# Sound files have a few boxes that leave their image, and a few images with no detection.
+NOTABLE_SHARE = 0.2
 
 
-@contextmanager
-def reading(path: StrPath) -> Iterator[IO[str]]:
-    """The text of a file, plain or gzipped."""
+def read_json(path: StrPath, object_hook: Callable[[dict], Any] | None = None) -> Any:
+    """The content of a JSON file, which is gzipped if its name ends in .gz."""
     file = os.path.expanduser(path)
-    if os.path.exists(file) and not os.path.isfile(file):
-        raise InputError(f'{path} is not a regular file. Give a JSON file, plain or gzipped.')
+    if os.path.exists(file) and not os.path.isfile(file):  # Some commands read it twice.
+        raise InputError(f'{path} is not a regular file. Give a JSON file.')
     try:
-        with open(file, 'rb') as raw:
-            opener: Any = gzip.open if raw.read(2) == b'\x1f\x8b' else open
-        with opener(file, 'rt', encoding='utf-8-sig') as stream:
-            yield stream
-    except UnicodeDecodeError:
-        raise InputError(f'{path} is not UTF-8 text. Save it as JSON in UTF-8.') from None
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f'{path} is a damaged gzip file ({error}). Write it again.') from None
+        with opener(file)(file, 'rb') as stream:
+            return json.load(stream, object_hook=object_hook)
+    except (ValueError, RecursionError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(
+            f'{path} is not valid JSON ({error}). Write it again in UTF-8, and end its name in .gz '
+            'only if it is gzipped.'
+        ) from None
     except OSError as error:
         raise InputError(f'Cannot read {path}: {error.strerror}. Check the path.') from None
+
+
+def write_entries(path: StrPath, entries: Iterable[Any]) -> None:
+    """Writes a JSON list with an entry on each line, gzipped if the name ends in .gz."""
+    with replacing(path) as scratch, opener(path)(scratch, 'wt', encoding='utf-8') as stream:
+        stream.write('[')
+        for index, entry in enumerate(entries):
+            stream.write((',\n' if index else '') + json.dumps(entry))
+        stream.write(']\n')
 
 
 class BadEntry(Exception):
@@ -42,9 +51,11 @@ class BadEntry(Exception):
 
 
 def check_each(
-    path: StrPath, noun: str, entries: Iterable[Any], take: Callable[[dict], None], key: str = 'id'
+    path: StrPath, noun: str, entries: Any, take: Callable[[dict], None], key: str = 'id'
 ) -> None:
     """Gives each entry to `take`. An error names the entry by its place and its `key`."""
+    if not isinstance(entries, list):
+        raise InputError(f'{path} does not hold its {noun} entries in a list. Give a COCO file.')
     for index, entry in enumerate(entries):
         try:
             if not isinstance(entry, dict):
@@ -93,8 +104,7 @@ def overhangs(x: Any, y: Any, w: Any, h: Any, width: Any, height: Any) -> Any:
 
 def unknown_category(category: Id, known: Iterable[Id]) -> BadEntry:
     """The fault of an entry whose category is not listed."""
-    ids = sorted(key for key in known if isinstance(key, int))
-    cure = 'Use the ids that the annotations list under "categories".'
-    if ids and category in (ids[0] - 1, ids[-1] + 1):
-        cure = f'The ids run from {ids[0]} to {ids[-1]}, so labels may be shifted by one. {cure}'
-    return BadEntry(f'has the unknown category {category!r}. {cure}')
+    return BadEntry(
+        f'has the unknown category {category!r}. Use the ids that the annotations list under '
+        f'"categories", {reprlib.repr(list(known))}, or list this one there too.'
+    )

@@ -1,19 +1,23 @@
-"""Finds the detections that overlap each object, in memory that follows the number of boxes.
+"""Finds the detections that overlap each object, and tells from them if labels are mixed up.
 
+Memory follows the number of boxes, and not of pairs.
 Boxes are (x, y, w, h). As in COCO, the "IoU" with a crowd is the share of the detection inside it.
 """
 
-from collections.abc import Iterator
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 LEAST_IOU = 0.5
 _PAIRS_AT_ONCE = 1 << 16
+_SAMPLED_OBJECTS = 2000
 
 
 class Pairs(NamedTuple):
-    """By object."""
+    """Overlapping detections and objects, as row numbers, in order of object."""
 
     detection: np.ndarray
     truth: np.ndarray
@@ -70,3 +74,56 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
 def run_starts(keys: np.ndarray) -> np.ndarray:
     """Where each run of equal keys begins. No key is negative."""
     return np.flatnonzero(np.diff(keys, prepend=-1))
+
+
+def mislabelling(
+    overlaps: Overlaps,
+    scores: np.ndarray,
+    labels: np.ndarray,
+    true_labels: np.ndarray,
+    names: Sequence[str],
+) -> str | None:
+    """Words the evidence if detections find the objects, but under other labels. Otherwise None.
+
+    Args:
+        overlaps: grouped by image alone.
+        names: of the labels.
+    """
+    objects = np.flatnonzero(~overlaps.crowd)
+    counts: Counter[tuple[int, int]] = Counter()
+    for detection, truth, _ in overlaps.of(objects[:: len(objects) // _SAMPLED_OBJECTS + 1]):
+        best = np.lexsort((-scores[detection], truth))[run_starts(truth)]
+        found, true = labels[detection[best]].tolist(), true_labels[truth[best]].tolist()
+        counts.update(zip(found, true, strict=True))
+
+    shifted: Counter[int] = Counter()
+    commonest: dict[int, int] = {}
+    for (label, true_label), count in counts.most_common():
+        shifted[label - true_label] += count
+        # Less one, since a label's only sighting fits some numbering by chance.
+        commonest.setdefault(label, count - 1)
+    right, total = shifted[0], counts.total()
+    # How many would be right under the best other numbering.
+    other = max(shifted[-1], shifted[1], sum(commonest.values()))
+    if 2 * other <= total or other - right <= max(right, 3 * math.sqrt(other + right)):
+        return None
+    said, meant = next(pair for pair, _ in counts.most_common() if pair[0] != pair[1])
+    return (
+        f'the labels are shifted or in another order: of {total:,} objects under a detection, '
+        f'{right:,} have its class, and detections of {names[said]!r} lie on {names[meant]!r}'
+    )
+
+
+def mislabelled_images(
+    detections: Sequence[np.ndarray], objects: Sequence[np.ndarray], names: Sequence[str]
+) -> str | None:
+    """`mislabelling` for each image's rows of x1, y1, x2, y2, score or crowd flag, and label."""
+    tables = []
+    for images in detections, objects:
+        rows = np.concatenate(images).astype(float)
+        rows[:, 2:4] -= rows[:, :2]
+        tables.append((rows, np.arange(len(images)).repeat([len(each) for each in images])))
+    (found, groups), (truth, true_groups) = tables
+    overlaps = Overlaps(found[:, :4], groups, truth[:, :4], true_groups, truth[:, 4] > 0)
+    labels = found[:, 5].astype(int), truth[:, 5].astype(int)
+    return mislabelling(overlaps, found[:, 4], *labels, names)

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from mmdet_asap.cache import cache_folder
 from mmdet_asap.demo.dataset import ensure_scenes
 from mmdet_asap.errors import InputError
+from mmdet_asap.files import cache_folder
 
 __all__ = ['checkpoint', 'data_root']
 

@@ -4,7 +4,6 @@ Beside tensors they hold the training log: HistoryBuffers of numpy arrays. The s
 import this module, so that MMDetection's own tools can open such checkpoints too.
 """
 
-import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,8 @@ import torch
 from mmengine.logging import HistoryBuffer
 from mmengine.utils import digit_version
 
+from mmdet_asap.engine.weights import UnsafeObjectError
+
 # Earlier torch cannot take this list, so its `weights_only` would refuse every training checkpoint.
 SUPPORTED = digit_version(torch.__version__)[:2] >= (2, 6)
 
@@ -20,7 +21,7 @@ SUPPORTED = digit_version(torch.__version__)[:2] >= (2, 6)
 def _history_statistic(owner: object, name: str) -> Callable[..., Any]:
     """Stands in for `getattr`, which pickle uses for methods and which could reach any code."""
     if owner is not HistoryBuffer or name not in ('min', 'max', 'mean', 'current'):
-        raise pickle.UnpicklingError(f'Unsupported global: attribute {name!r} of {owner!r}')
+        raise UnsafeObjectError(f'the attribute {name!r} of {owner!r}')
     return getattr(HistoryBuffer, name)
 
 

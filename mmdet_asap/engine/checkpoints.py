@@ -79,10 +79,7 @@ def load_weights(model: torch.nn.Module, source: str | Path) -> dict[str, Any]:
 
 
 def fit_weights(model: torch.nn.Module, checkpoint: Mapping[str, Any], name: str) -> None:
-    """Copies the weights into `model`, and refuses to leave any of its own in place.
-
-    Spare weights are fine: a Mask R-CNN's checkpoint serves its RPN.
-    """
+    """Copies in every weight of `model`. More are fine: a Mask R-CNN's file serves its RPN."""
     copy_weights(unwrapped(model), checkpoint.get('state_dict', checkpoint), name)
 
 
@@ -102,7 +99,7 @@ def use_safe_loaders() -> None:
 
 
 def load_from_safe(filename: str, map_location: Any = None) -> dict[str, Any]:
-    """mmengine logs what follows 'load_from_' in a loader's name."""
+    """`read_checkpoint` for mmengine, which logs what follows 'load_from_' in this name."""
     checkpoint = read_checkpoint(filename, map_location)
     if str(filename).startswith('mmcls://'):
         return stock._process_mmcls_checkpoint(checkpoint)
@@ -149,14 +146,14 @@ def _download(url: str) -> str:
 
 
 def _is_whole(path: Path) -> bool:
-    """Another tool may have cached a cut file, or a proxy's error page."""
+    """Whether a cached file opens. Another tool may have kept a cut one, or an error page."""
     with suppress(DamagedCheckpointError):
         return path.is_file() and read_checkpoint(path) is not None
     return False
 
 
 def _save(url: str, path: Path) -> None:
-    """torch's downloader would keep a file whose connection broke, and would wait for ever."""
+    """Downloads a file. torch's downloader keeps one whose connection broke, and has no timeout."""
     with (
         urlopen(url, timeout=60) as response,
         replacing(path) as scratch,

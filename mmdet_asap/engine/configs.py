@@ -1,14 +1,13 @@
-"""Loads a config, applies the command line's changes to it, and checks that its data is there."""
+"""Finds and loads a config, applies the command line's changes to it, and checks its data."""
 
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
-from unittest.mock import patch
 
-import mmengine.config.config
 from mmengine import Config
+from mmengine.config import config as loader
 
 from mmdet_asap.errors import ASAPError, InputError
 from mmdet_asap.shipped import config
@@ -32,25 +31,26 @@ def load_config(
     `options` are those of --cfg-options. They win over `data_root`. The data of `splits` (of
     'train', 'val' and 'test') must exist, unless the config turns that split off.
     """
+    # mmengine stops at the byte order mark that Windows editors write, and has no setting for it.
+    vars(loader)['open'] = _open_config
     path = _locate(str(path))
     if path.endswith(('.pth', '.pt', '.ckpt')):
         raise InputError(f'{path} is a checkpoint. Give the config first, and then the checkpoint.')
     try:
-        with patch.object(mmengine.config.config, 'open', _open_config, create=True):
-            cfg = Config.fromfile(path)
+        cfg = Config.fromfile(path)
     except ASAPError:
         raise
     except Exception as error:  # A config is a program, and can raise anything.
         if isinstance(error, ImportError) and error.__cause__:
             cause = error.__cause__.__context__ or error.__cause__  # mmengine wraps it twice.
-            cure = f'{cause}. Install it, or add its folder to PYTHONPATH'
+            hint = f'{cause}. Install it, or add its folder to PYTHONPATH'
         elif isinstance(error, ImportError):
-            cure = f'{error}. Install it, or run `mmdet-asap setup`'
+            hint = f'{error}. Install it, or run `mmdet-asap setup`'
         elif isinstance(error, UnicodeDecodeError):
-            cure = 'it, or a _base_ of it, is not UTF-8 text. Save it as UTF-8'
+            hint = 'it, or a _base_ of it, is not UTF-8 text. Save it as UTF-8'
         else:
-            cure = f'{type(error).__name__}: {error}. Correct the file'
-        raise InputError(f'Config {path} does not load: {cure}.') from error
+            hint = f'{type(error).__name__}: {error}. Correct the file'
+        raise InputError(f'Config {path} does not load: {hint}.') from error
     if data_root is not None:
         _move_data(cfg, os.path.abspath(os.path.expanduser(data_root)), splits)
     for key, value in (options or {}).items():
@@ -66,7 +66,6 @@ def load_config(
 
 
 def _open_config(file: str, mode: str = 'r', **options: Any) -> IO[Any]:
-    """Python takes the byte order mark that Windows editors write, and mmengine does not."""
     return open(file, mode, **({**options, 'encoding': 'utf-8-sig'} if mode == 'r' else options))
 
 
@@ -84,6 +83,7 @@ def _locate(path: str) -> str:
 
 def sections(node: Any) -> Iterator[dict[str, Any]]:
     """Every dict under `node`: data sets and metrics nest in wrappers and lists."""
+    node = getattr(node, '_cfg_dict', node)  # A Config is no dict.
     if isinstance(node, dict):
         yield node
         node = list(node.values())
@@ -96,7 +96,7 @@ def input_files(cfg: Config) -> list[str]:
     """The config's own files, and the annotations and weights that it names."""
     # The text has the path of each inherited file on a line before its content.
     files = [cfg.filename, *(line for line in cfg.text.splitlines() if os.path.isabs(line))]
-    for section in sections(dict(cfg.items())):
+    for section in sections(cfg):
         for key in _INPUT_KEYS:
             names = section.get(key)
             for name in names if isinstance(names, list | tuple) else [names]:

@@ -14,13 +14,14 @@ from mmengine.runner import Runner
 from mmdet_asap.acceleration import accelerate
 from mmdet_asap.engine.annotations import check_annotations
 from mmdet_asap.engine.checkpoints import fit_weights, unwrapped, use_safe_loaders
+from mmdet_asap.engine.configs import sections
 from mmdet_asap.engine.distributed import start_ranks
-from mmdet_asap.engine.writes import PictureCheckHook
 from mmdet_asap.errors import BuildError, InputError
 from mmdet_asap.hosts.mmdet.extra_options import needs_our_code
 from mmdet_asap.hosts.swap import stock_class
+from mmdet_asap.rescoring import attach_thresholds
 from mmdet_asap.rescoring.detector import rescore_after_merge
-from mmdet_asap.stack.devices import mmcv_fault
+from mmdet_asap.stack.packages import mmcv_fault
 
 _CLASSIFYING_HEAD = re.compile(r'(roi_head\.)?(bbox|mask)_head(\.\d+)?')
 
@@ -77,7 +78,25 @@ class LabelCheckHook(Hook):
                 )
 
 
-def build_runner(cfg: Config, *, fine_tuning: bool = False) -> Runner:
+class AllDetectionsHook(Hook):
+    """Takes `final_score_thr` off a model that is scored, since mAP needs the weak detections."""
+
+    def before_val(self, runner: Runner) -> None:
+        self._before_scoring(runner, runner.cfg.val_evaluator)
+
+    def before_test(self, runner: Runner) -> None:
+        self._before_scoring(runner, runner.cfg.test_evaluator)
+
+    def _before_scoring(self, runner: Runner, evaluator: Any) -> None:
+        if not any(metric.get('format_only') for metric in sections(evaluator)):
+            attach_thresholds(runner.model, None)
+            runner.logger.info(
+                'final_score_thr is off in this run, as mAP needs all detections. To save or draw '
+                "only those that pass it, set the evaluator's format_only and outfile_prefix."
+            )
+
+
+def build_runner(cfg: Config, output_check: Hook, *, fine_tuning: bool = False) -> Runner:
     """The config's Runner. Only in fine-tuning may its checkpoint lack some of the weights."""
     setup_cache_size_limit_of_dynamo()
     use_safe_loaders()
@@ -85,7 +104,9 @@ def build_runner(cfg: Config, *, fine_tuning: bool = False) -> Runner:
     runner = RUNNERS.build(cfg) if 'runner_type' in cfg else Runner.from_cfg(cfg)
     runner.register_hook(CheckpointFitHook(fine_tuning))
     runner.register_hook(LabelCheckHook())
-    runner.register_hook(PictureCheckHook())
+    runner.register_hook(output_check)
+    if any(part.get('final_score_thr') is not None for part in sections(cfg)):
+        runner.register_hook(AllDetectionsHook())
     check_annotations(runner)
     rescore_after_merge(runner.model)
     if needs_our_code(cfg.model.get('tta_cfg') if isinstance(cfg.model, dict) else None):

@@ -1,6 +1,7 @@
-"""What opening a checkpoint takes in any framework: torch's safe loader, and a strict fit."""
+"""Opens a checkpoint of any framework with torch's safe loader, and copies all its weights."""
 
-import re
+import pickle
+import textwrap
 import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -12,8 +13,10 @@ from mmdet_asap.errors import InputError
 from mmdet_asap.files import verify_checksums
 
 _COPY = 'Copy or download the .pth file again.'
-# The ways in which torch's restricted loader names what it refuses.
-_REFUSED = re.compile(r"GLOBAL (\S+)|Unsupported global: (.+)|but got <class '(.+?)'>")
+
+
+class UnsafeObjectError(Exception):
+    """A pickle asks for something that could run code. The argument names it."""
 
 
 class DamagedCheckpointError(InputError):
@@ -21,6 +24,7 @@ class DamagedCheckpointError(InputError):
 
 
 def load_file(path: str, weights_only: bool = True, **options: Any) -> dict[str, Any]:
+    """torch.load, with one line for each way in which it fails."""
     try:
         # Spelt out: an environment variable can turn the default off.
         checkpoint = torch.load(path, weights_only=weights_only, **options)
@@ -44,17 +48,23 @@ def check_sums(path: str) -> None:
 
 
 def refusal(path: str, error: Exception) -> InputError:
-    cure = "Where it was trained, save its 'state_dict' alone, and use that file."
-    if held := _REFUSED.search(str(error)):
-        name = held[held.lastindex or 0]
-        return InputError(f'Checkpoint {path} holds {name}, which could run code. {cure}')
-    if zipfile.is_zipfile(path) and 'Unsupported operand' in str(error):
-        return InputError(
-            f"Checkpoint {path} was saved with a pickle_protocol that torch's safe loader cannot "
-            f'read. {cure}'
-        )
+    """Why a safe loader failed on a file whose checksums, if it has any, are right."""
+    hint = "Where it was trained, save its 'state_dict' alone, and use that file."
+    unsafe: Any = error.args if isinstance(error, UnsafeObjectError) else ()
+    if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(path):
+        try:
+            unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        except (pickle.UnpicklingError, AttributeError):  # The function came with torch 2.6.
+            return InputError(
+                f"Checkpoint {path} has a pickle_protocol or an object that torch's safe loader "
+                f'cannot read. {hint}'
+            )
+    if unsafe:
+        return InputError(f'Checkpoint {path} holds {unsafe[0]}, which could run code. {hint}')
+    cause = textwrap.shorten(str(error.__context__ or error), 80) or type(error).__name__
     return DamagedCheckpointError(
-        f'{path} is not a torch checkpoint, or is damaged ({type(error).__name__}). {_COPY}'
+        f'{path} is not a torch checkpoint, is damaged, or holds an object that could run code '
+        f'({cause}). {_COPY}'
     )
 
 
@@ -62,9 +72,9 @@ def copy_weights(
     model: torch.nn.Module,
     stored: Mapping[str, Any],
     name: str,
-    cure: str = 'Use the config that it was trained with.',
+    hint: str = 'Use the config that it was trained with.',
 ) -> None:
-    """Refuses to leave any of the model's own weights in place."""
+    """Loads `stored` into `model`, and refuses it if a weight is missing or has another shape."""
     state = OrderedDict((str(key).removeprefix('module.'), value) for key, value in stored.items())
     # Modules rename the keys of their old versions by this.
     vars(state)['_metadata'] = getattr(stored, '_metadata', None)
@@ -72,7 +82,7 @@ def copy_weights(
         missing = model.load_state_dict(state, strict=False).missing_keys
         faults = [f'{key} is missing' for key in missing if 'num_batches_tracked' not in key]
     except RuntimeError as error:
-        faults = [line.strip().rstrip('.') for line in str(error).splitlines()[1:]] or [str(error)]
+        faults = [textwrap.shorten(str(error), 300).rstrip('.')]
     if faults:
         more = f' (and {len(faults) - 1} more)' if len(faults) > 1 else ''
-        raise InputError(f'Checkpoint {name} does not fit the model: {faults[0]}{more}. {cure}')
+        raise InputError(f'Checkpoint {name} does not fit the model: {faults[0]}{more}. {hint}')

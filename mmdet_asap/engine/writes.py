@@ -1,89 +1,104 @@
-"""Keeps a Runner from overwriting its inputs, or losing a checkpoint to a write that fails."""
+"""Keeps a Runner from replacing a user's file, or losing a checkpoint to a write that fails."""
 
 import filecmp
-import logging
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from mmengine import Config, print_log
-from mmengine.fileio import LocalBackend
+from mmengine.fileio import LocalBackend, register_backend
 from mmengine.hooks import CheckpointHook, Hook
 from mmengine.runner import Runner
+from PIL import Image
 
 from mmdet_asap.engine.configs import input_files, sections
 from mmdet_asap.engine.resume import checkpoint_steps
-from mmdet_asap.files import (
-    StrPath,
-    check_output,
-    is_input,
-    make_folder,
-    refuse_to_overwrite,
-    replacing,
-)
+from mmdet_asap.errors import InputError
+from mmdet_asap.files import StrPath, check_output, is_input, make_folder, refuse_foreign, replacing
+
+# How MMDetection's COCO metrics begin their files, and their keys in the order written.
+_RESULTS = r'\A\[(\]\Z|\{"image_id": [^\n,]+, "bbox": \[[^\n\]]+\], "score": [^\n,]+, "category_id)'
+_RESULT_MARKS = {'bbox': _RESULTS, 'segm': _RESULTS, 'gt': 'converted by mmdet CocoMetric'}
 
 
 @contextmanager
 def safe_writes(
     cfg: Config, *, testing: bool = False, more_inputs: Sequence[StrPath | None] = ()
-) -> Iterator[None]:
+) -> Iterator[Hook]:
     """Makes cfg.work_dir, and guards the writes of a Runner that is built and run in the block.
 
-    Checkpoints, results and pictures all go through mmengine's LocalBackend.
+    Yields a hook for that Runner, which finds at the start what its writes would replace.
     """
     inputs = [*input_files(cfg), *more_inputs]
     work_dir = os.path.abspath(os.path.expanduser(str(cfg.work_dir)))
     cfg.work_dir = str(make_folder(work_dir, '--work-dir'))
-    for out in _result_files(cfg.get('test_evaluator' if testing else 'val_evaluator')):
-        if '://' not in out:
-            check_output(out, inputs)
-    _spare_config_file(cfg, inputs)
-    outdated: list[str] = []
+    _check_result_files(cfg.get('test_evaluator' if testing else 'val_evaluator'), inputs)
+    _keep_config_file(cfg, inputs)
+    outdated: list[Path] = []
 
-    def put(_: LocalBackend, obj: bytes, filepath: StrPath) -> None:
-        refuse_to_overwrite(filepath, inputs)
-        with replacing(filepath) as scratch:
-            scratch.write_bytes(obj)
-        while outdated:
-            old = Path(outdated.pop())
-            # A resumed checkpoint names its run's best one, which may lie in any folder.
-            beside = old.is_file() and old.parent.samefile(os.path.dirname(filepath) or '.')
-            if beside and not is_input(old, [filepath, *inputs]):
-                old.unlink()
+    class WholeFileBackend(LocalBackend):
+        """mmengine writes checkpoints, results and pictures through this."""
 
-    def put_text(
-        backend: LocalBackend, obj: str, filepath: StrPath, encoding: str = 'utf-8'
-    ) -> None:
-        put(backend, obj.encode(encoding), filepath)
+        def put(self, obj: bytes, filepath: StrPath) -> None:
+            with replacing(filepath) as scratch:
+                scratch.write_bytes(obj)
+            while outdated:
+                old = outdated.pop()
+                # A resumed checkpoint names its run's best one, which may lie in any folder.
+                beside = old.is_file() and old.parent.samefile(Path(filepath).parent)
+                if beside and not is_input(old, [filepath, *inputs]):
+                    old.unlink()
 
-    def before_train(hook: Any, runner: Runner) -> None:
-        stock_before_train(hook, runner)
-        if isinstance(hook.file_backend, LocalBackend):
-            _check_checkpoint_folder(hook, runner, inputs)
-            # Stock removes an old checkpoint before it writes the new one.
-            hook.file_backend.remove = hook.file_backend.rmtree = outdated.append
+        def put_text(self, obj: str, filepath: StrPath, encoding: str = 'utf-8') -> None:
+            self.put(obj.encode(encoding), filepath)
 
-    stock_before_train = CheckpointHook.before_train
-    with (
-        patch.multiple(LocalBackend, put=put, put_text=put_text),
-        patch.object(CheckpointHook, 'before_train', before_train),
-        patch.object(logging, 'raiseExceptions', False),  # A full disk would fail every log line.
-    ):
-        yield
+        def remove(self, filepath: StrPath) -> None:
+            """Waits for the next write: CheckpointHook removes the old file before the new one."""
+            outdated.append(Path(filepath))
+
+    register_backend('local', WholeFileBackend, force=True, prefixes='')
+    try:
+        yield OutputCheckHook(inputs)
+    finally:
+        register_backend('local', LocalBackend, force=True, prefixes='')
 
 
-def _result_files(evaluator: Any) -> Iterator[str]:
-    """What MMDetection's COCO metrics write when the run ends."""
+class OutputCheckHook(Hook):
+    """Refuses at the start a checkpoint or picture that would replace a user's file hours in."""
+
+    priority = 'LOWEST'  # CheckpointHook must have chosen its folder.
+
+    def __init__(self, inputs: Sequence[StrPath | None]) -> None:
+        self.inputs = inputs
+
+    def before_train(self, runner: Runner) -> None:
+        for hook in runner.hooks:
+            if isinstance(hook, CheckpointHook) and isinstance(hook.file_backend, LocalBackend):
+                for path in _coming_checkpoints(hook, runner):
+                    check_output(path, self.inputs)
+                    if not runner.cfg.get('resume'):  # A killed run's last file may be garbled.
+                        refuse_foreign(path, 'mmengine_version', 'a checkpoint of a training')
+
+    def before_test(self, runner: Runner) -> None:
+        for hook in runner.hooks:
+            if getattr(hook, 'draw', False) and getattr(hook, 'test_out_dir', None):
+                folder = make_folder(Path(runner.log_dir, hook.test_out_dir), '--show-dir')
+                _check_drawings(folder, runner.test_dataloader.dataset)
+
+
+def _check_result_files(evaluator: Any, inputs: Sequence[StrPath | None]) -> None:
     for metric in sections(evaluator):
-        if prefix := metric.get('outfile_prefix'):
-            kinds = ['bbox', 'segm'] if metric.get('ann_file') else ['bbox', 'segm', 'gt']
-            yield from (f'{prefix}.{kind}.json' for kind in kinds)
+        prefix = metric.get('outfile_prefix')
+        if prefix and '://' not in prefix:
+            for kind in ['bbox', 'segm'] if metric.get('ann_file') else _RESULT_MARKS:
+                check_output(path := f'{prefix}.{kind}.json', inputs)
+                refuse_foreign(path, _RESULT_MARKS[kind], "a file of MMDetection's COCO metric")
 
 
-def _spare_config_file(cfg: Config, inputs: Sequence[StrPath | None]) -> None:
+def _keep_config_file(cfg: Config, inputs: Sequence[StrPath | None]) -> None:
     """The Runner dumps the config under its own name. That may only replace an earlier dump."""
     dump = Path(cfg.work_dir, Path(cfg.filename).name)
     copies = dump.parent.glob('*/vis_data/config.py')  # Each run leaves one.
@@ -97,8 +112,8 @@ def _spare_config_file(cfg: Config, inputs: Sequence[StrPath | None]) -> None:
     object.__setattr__(cfg, '_filename', None)
 
 
-def _check_checkpoint_folder(hook: Any, runner: Runner, inputs: Sequence[StrPath | None]) -> None:
-    """Finds at the start a clash that would stop the training hours in."""
+def _coming_checkpoints(hook: Any, runner: Runner) -> Iterator[Path]:
+    """The files that exist, and whose names the hook will write."""
     folder = make_folder(hook.out_dir, 'out_dir')
     done, last = (
         (runner.epoch, runner.max_epochs) if hook.by_epoch else (runner.iter, runner.max_iters)
@@ -107,20 +122,26 @@ def _check_checkpoint_folder(hook: Any, runner: Runner, inputs: Sequence[StrPath
         for path, step in checkpoint_steps(folder, prefix + hook.filename_tmpl).items():
             due = prefix or step == last or (hook.interval > 0 and step % hook.interval == 0)
             if due and done < step <= last:
-                check_output(path, inputs)
+                yield path
 
 
-class PictureCheckHook(Hook):
-    """Refuses to draw over the data set's images: a picture gets its image's name."""
+def _check_drawings(folder: Path, dataset: Any) -> None:
+    """A drawing takes its image's name, and is twice as large: labels beside detections."""
+    names = set(os.listdir(folder))
+    for info in map(dataset.get_data_info, range(len(dataset) if names else 0)):
+        drawing = folder / os.path.basename(image := info.get('img_path') or '')
+        if drawing.name in names:
+            check_output(drawing, [image])
+            if _pixels(drawing) != 2 * _pixels(image):
+                raise InputError(
+                    f'{drawing} is not a drawing of detections, so it stays. Move it, or give '
+                    'another --show-dir.'
+                )
 
-    def before_test(self, runner: Runner) -> None:
-        for hook in runner.hooks:
-            if getattr(hook, 'draw', False) and getattr(hook, 'test_out_dir', None):
-                folder = make_folder(Path(runner.log_dir, hook.test_out_dir), '--show-dir')
-                dataset = runner.test_dataloader.dataset
-                namesakes: dict[str, list[str]] = {name: [] for name in os.listdir(folder)}
-                for index in range(len(dataset) if namesakes else 0):
-                    image = dataset.get_data_info(index).get('img_path') or ''
-                    namesakes.get(os.path.basename(image), []).append(image)
-                for name, images in namesakes.items():
-                    refuse_to_overwrite(folder / name, images)
+
+def _pixels(path: StrPath) -> float:
+    try:
+        with Image.open(path) as image:
+            return image.width * image.height
+    except OSError:
+        return math.nan

@@ -12,24 +12,22 @@ import numpy as np
 
 from mmdet_asap.coco.annotations import AnnotationFile
 from mmdet_asap.coco.entries import (
+    NOTABLE_SHARE,
     BadEntry,
     Id,
     check_each,
     overhangs,
     read_box,
     read_id,
+    read_json,
     read_number,
     unknown_category,
 )
-from mmdet_asap.coco.mislabelling import mislabelling
-from mmdet_asap.coco.overlaps import Overlaps
+from mmdet_asap.coco.overlaps import Overlaps, mislabelling
 from mmdet_asap.errors import InputError
 from mmdet_asap.files import StrPath
-from mmdet_asap.rescoring.files import read_entries
 
 _SCORE_ROUNDING = 1e-3
-# Sound results have a few boxes that leave their image, and a few images with none.
-_NOTABLE_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -45,11 +43,19 @@ class Annotations:
     boxes: np.ndarray  # (G, 4)
     labels: np.ndarray  # (G,)
     crowd: np.ndarray  # (G,)
-    notes: list[str]  # what may make AP wrong
+    notes: list[str]  # on odd entries
 
     @property
     def has_labels(self) -> bool:
         return not self.crowd.all()
+
+    def require_labels(self) -> None:
+        if not self.has_labels:
+            raise InputError(
+                f'The images of {self.path} have no objects but {len(self.crowd):,} crowds, which '
+                'AP skips. Give a labelled file, with "iscrowd" 0 on single objects. '
+                f'{" ".join(self.notes)}'.rstrip()
+            )
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,10 @@ def _starts(images: np.ndarray, num_images: int) -> np.ndarray:
 
 def read_annotations(path: StrPath) -> Annotations:
     """Read an annotation file. It may list images only, as COCO's test-dev does."""
-    file = AnnotationFile(path, boxes_only=True, strict=True)
+    file = AnnotationFile(path, boxes_only=True)
+    for key, image in file.images.items():
+        if not (image['width'] and image['height']):
+            raise InputError(f'{path}: image {key!r} has no usable size. Give it in pixels.')
     # pycocotools breaks ties between images in this order.
     image_ids = sorted(file.images, key=lambda key: (isinstance(key, str), key))
     images = [file.images[key] for key in image_ids]
@@ -136,99 +145,78 @@ def read_detections(path: StrPath, splits: Sequence[Annotations]) -> tuple[list[
             f'{path} is a pickle, and not COCO results. Write those with '
             '`mmdet-asap test ... --cfg-options test_evaluator.outfile_prefix=PREFIX`.'
         )
+    entries = read_json(path)
+    if not isinstance(entries, list):
+        raise InputError(
+            f'{path} is not a JSON list. Give a COCO results file: '
+            '[{"image_id": ..., "category_id": ..., "bbox": [x, y, w, h], "score": ...}, ...]. '
+            'Where predictions were exported as a data set, that is its "annotations".'
+        )
     label = {key: index for index, key in enumerate(splits[0].categories)}
-    columns: list[list[array]] = [[array(code) for code in 'iiqdd'] for _ in splits]
-    place = {
-        key: (index, columns[number])
-        for number, split in enumerate(splits)
-        for index, key in enumerate(split.image_ids)
-    }
-    total, example = 0, None
+    place = {key: (s, i) for s, split in enumerate(splits) for i, key in enumerate(split.image_ids)}
+    rows = array('d')  # of split, image, label, score and box
 
     def take(entry: dict) -> None:
-        nonlocal total, example
-        example, category = read_id(entry['image_id']), read_id(entry['category_id'])
+        image, category = read_id(entry['image_id']), read_id(entry['category_id'])
         box, score = _detected_box(entry), read_number(entry['score'])
         if not -_SCORE_ROUNDING <= score <= 1 + _SCORE_ROUNDING:
             raise BadEntry(
                 f'has the score {reprlib.repr(entry["score"])}. Give a finite number from 0 to 1.'
             )
-        if example in place:
-            if category not in label:
-                raise unknown_category(category, label)
-            image, (images, labels, entries, scores, boxes) = place[example]
-            images.append(image)
-            labels.append(label[category])
-            entries.append(total)
-            scores.append(score)
-            boxes.extend(box)
-        total += 1
+        if image in place and category not in label:
+            raise unknown_category(category, label)
+        rows.extend((*place.get(image, (-1, -1)), label.get(category, -1), score, *box))
 
-    check_each(path, 'entry', read_entries(path), take, 'image_id')
-    found = [_in_order(len(s.image_ids), c) for s, c in zip(splits, columns, strict=True)]
-    unlisted = total - sum(len(detections.scores) for detections in found)
-    if total and unlisted == total:
+    check_each(path, 'entry', entries, take, 'image_id')
+    table = np.asarray(rows).reshape(-1, 8)
+    unlisted = np.count_nonzero(table[:, 0] < 0)
+    if entries and unlisted == len(entries):
         raise InputError(
-            f'{path}: no detection is on an image of {splits[0].path} (entry {total - 1} has '
-            f'image_id {example!r}; the first listed id is {splits[0].image_ids[0]!r}). '
+            f'{path}: no detection is on an image of {splits[0].path} (entry 0 has image_id '
+            f'{entries[0]["image_id"]!r}; the first listed id is {splits[0].image_ids[0]!r}). '
             'Give the annotations that the detector was run on.'
         )
-    for detections, truth in zip(found, splits, strict=True):
-        _refuse_mislabelled(path, detections, truth)
-    return found, unlisted
+    order = np.lexsort((-table[:, 3], table[:, 1]))
+    found = []
+    for number, truth in enumerate(splits):
+        own = order[table[order, 0] == number]
+        starts = _starts(table[own, 1].astype(np.int64), len(truth.image_ids))
+        labels = table[own, 2].astype(np.int32)
+        found.append(Detections(starts, table[own, 4:], labels, table[own, 3], own))
+        _refuse_misfit(path, found[-1], truth)
+    return found, int(unlisted)
 
 
-def _refuse_mislabelled(path: StrPath, found: Detections, truth: Annotations) -> None:
-    overlaps = Overlaps(
-        found.boxes, owners(found.starts), truth.boxes, owners(truth.starts), truth.crowd
-    )
-    fault = mislabelling(overlaps, found.scores, found.labels, truth.labels, truth.categories)
-    if fault:
+def _refuse_misfit(path: StrPath, found: Detections, truth: Annotations) -> None:
+    """Refuses results whose boxes are in other units, or whose labels are mixed up."""
+    images = owners(found.starts)
+    x, y, w, h = found.boxes.T
+    for odd, what in (
+        (overhangs(x, y, w, h, *truth.sizes[images].T), 'reach far outside their image'),
+        ((w <= 1) & (h <= 1), 'are at most a pixel wide and high'),
+    ):
+        if odd.sum() > max(1, NOTABLE_SHARE * len(odd)):
+            raise InputError(
+                f'{path}: {odd.sum():,} of {len(odd):,} detections {what}. Give boxes as '
+                f'x, y, w, h, in the pixels of the image sizes in {truth.path}.'
+            )
+    overlaps = Overlaps(found.boxes, images, truth.boxes, owners(truth.starts), truth.crowd)
+    names = list(truth.categories.values())
+    if fault := mislabelling(overlaps, found.scores, found.labels, truth.labels, names):
         raise InputError(
             f'{path} does not fit {truth.path}, since {fault}. Write each detection with the id '
             'that its class has under "categories".'
         )
 
 
-def doubts(path: StrPath, found: Detections, truth: Annotations) -> list[str]:
-    """A line for each thing in the annotations, or in the results at `path`, that may lower AP."""
+def notes_on(path: StrPath, found: Detections, truth: Annotations) -> list[str]:
+    """A line for each odd thing in the annotations, or in the results at `path`."""
     lines = list(truth.notes)
-    x, y, w, h = found.boxes.T
-    width, height = truth.sizes[owners(found.starts)].T
-    for odd, what in (
-        (overhangs(x, y, w, h, width, height), 'reach far outside their image'),
-        ((w <= 1) | (h <= 1), 'are at most a pixel wide or high'),
-    ):
-        if odd.sum() > _NOTABLE_SHARE * len(odd):
-            lines.append(
-                f'{path}: {odd.sum():,} of {len(odd):,} detections {what}. Check that boxes are '
-                f'x, y, w, h, in the pixels of the image sizes in {truth.path}.'
-            )
-    ids = list(truth.categories)
-    said, meant = set(np.unique(found.labels).tolist()), set(np.unique(truth.labels).tolist())
-    # This tells even where there are too few overlaps for `mislabelling`.
-    if 0 in said - meant and max(said) + 1 == max(meant, default=None):
-        lines.append(
-            f'{path} has detections of the category {ids[0]!r}, which has no object in '
-            f'{truth.path}. Check that its labels are not shifted by one.'
-        )
     labelled = np.diff(truth.starts) > 0
     missed = np.count_nonzero(labelled & (np.diff(found.starts) == 0))
-    if missed > _NOTABLE_SHARE * labelled.sum():
+    if missed > NOTABLE_SHARE * labelled.sum():
         lines.append(
             f'{path} has no detection on {missed:,} of the {labelled.sum():,} images with objects '
             f'in {truth.path}. AP counts those objects as missed.'
         )
     return lines
-
-
-def _in_order(num_images: int, columns: list[array]) -> Detections:
-    images, labels, entries, scores, boxes = map(np.asarray, columns)
-    order = np.lexsort((-scores, images))
-    return Detections(
-        starts=_starts(images, num_images),
-        boxes=boxes.reshape(-1, 4)[order],
-        labels=labels[order],
-        scores=scores[order],
-        entries=entries[order],
-    )

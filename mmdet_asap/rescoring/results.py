@@ -1,22 +1,21 @@
 """Applies a rescorer to a results file."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from mmdet_asap.coco.entries import read_json, write_entries
 from mmdet_asap.files import StrPath
 from mmdet_asap.rescoring.coco import (
     Annotations,
     Detections,
-    doubts,
+    notes_on,
     read_annotations,
     read_detections,
     with_categories,
 )
-from mmdet_asap.rescoring.files import read_entries, write_entries
 from mmdet_asap.rescoring.precision import BoxAP
 from mmdet_asap.rescoring.rescorer import Rescorer
 
@@ -47,7 +46,7 @@ class RescoredResults:
                 f'Left {self.unlisted:,} detections unchanged: '
                 f'{self.truth.path} does not list their images.'
             )
-        lines += doubts(self.source, self.detections, self.truth) + self._strangers()
+        lines += notes_on(self.source, self.detections, self.truth)
         if not self.truth.has_labels:
             return [*lines, f'No AP: the images of {self.truth.path} have no objects to score.']
         before, after = self.box_ap(self.detections.scores), self.box_ap(self.scores)
@@ -55,30 +54,11 @@ class RescoredResults:
 
     def write(self, path: StrPath) -> None:
         """Copy the results file, with the new scores."""
-        write_entries(path, self._entries())
-
-    def _strangers(self) -> list[str]:
-        """Where there are no objects, only this can show that the labels are shifted."""
-        ids, known = list(self.truth.categories), set(self.rescorer.detected)
-        found = {ids[label] for label in np.unique(self.detections.labels)}
-        if found <= known or known <= found:
-            return []
-        new, absent = (
-            next(key for key in ids if key in part) for part in (found - known, known - found)
-        )
-        return [
-            f'{self.source} has the category {new!r} and lacks {absent!r}, unlike the results that '
-            'the rescorer was trained on. Check that its labels are not shifted.'
-        ]
-
-    def _entries(self) -> Iterator[dict]:
-        scores = np.full(len(self.scores) + self.unlisted, np.nan)
+        entries = read_json(self.source)
         if not self.rescorer.keep_scores:
-            scores[self.detections.entries] = self.scores
-        for entry, score, kept in zip(
-            read_entries(self.source), scores, np.isnan(scores), strict=True
-        ):
-            yield entry if kept else {**entry, 'score': float(score)}
+            for place, score in zip(self.detections.entries, self.scores.tolist(), strict=True):
+                entries[place]['score'] = score
+        write_entries(path, entries)
 
 
 def rescore_results(model: StrPath, results: StrPath, annotations: StrPath) -> RescoredResults:

@@ -1,4 +1,4 @@
-"""Validation by AP, and the choices that it drives."""
+"""Validates a rescorer by AP, keeps its best weights, and lowers the rate or stops early."""
 
 import copy
 import math

@@ -1,4 +1,4 @@
-"""Which detection answers for which ground-truth box."""
+"""A rescorer's training targets: which detection is the best one for each ground-truth box."""
 
 from itertools import pairwise
 

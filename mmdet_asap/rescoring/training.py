@@ -11,6 +11,7 @@ import torch
 from mmengine import Config, print_log
 from mmengine.dist import is_main_process
 from mmengine.evaluator import Evaluator
+from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch.utils.data import Dataset
 
@@ -21,7 +22,7 @@ from mmdet_asap.rescoring.batches import gather
 from mmdet_asap.rescoring.coco import (
     Annotations,
     Detections,
-    doubts,
+    notes_on,
     read_annotations,
     read_detections,
     with_categories,
@@ -51,12 +52,8 @@ class Split(Dataset):
         self.detections, self.truth = detections, truth
         self.images = np.flatnonzero(np.diff(detections.starts))
         self.metainfo = {'classes': list(truth.categories.values())}
-        self.notes = doubts(source, detections, truth)
-        if not truth.has_labels:
-            raise InputError(
-                f'The images of {truth.path} have no objects, crowds apart. '
-                f'Give a labelled file. {" ".join(truth.notes)}'.rstrip()
-            )
+        self.notes = notes_on(source, detections, truth)
+        truth.require_labels()
         if not len(self.images):
             raise InputError(
                 f'{source} has no detection on the images of {truth.path}. '
@@ -120,7 +117,7 @@ def read_splits(
     return Split(on_train, train, detections), Split(on_val, val, val_source), unlisted
 
 
-def train_rescorer(cfg: Config, train: Split, val: Split, unlisted: int = 0) -> Rescorer:
+def train_rescorer(cfg: Config, train: Split, val: Split, unlisted: int, hook: Hook) -> Rescorer:
     """Train, and write the weights with the best validation AP to cfg.work_dir/rescorer.pth."""
     categories = train.truth.categories
     settings = {**cfg.to_dict()['model'], 'num_classes': len(categories)}
@@ -136,6 +133,7 @@ def train_rescorer(cfg: Config, train: Split, val: Split, unlisted: int = 0) -> 
 
     runner = _build_runner(cfg, settings, train, val, box_ap)
     runner.register_hook(selection, 'LOW')
+    runner.register_hook(hook)
     log = runner.logger.info
     for name, split in (('Training', train), ('Validation', val)):
         log(f'{name}: {len(split.targets):,} detections on {len(split):,} images.')

@@ -19,9 +19,8 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from mmdet_asap.cache import cache_folder
 from mmdet_asap.errors import BuildError
-from mmdet_asap.files import make_folder, scratch_folder
+from mmdet_asap.files import cache_folder, make_folder, scratch_folder
 from mmdet_asap.ops.runtime import toolchain
 from mmdet_asap.stack.packages import PIP, SETUPTOOLS, pip
 

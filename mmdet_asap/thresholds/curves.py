@@ -1,4 +1,4 @@
-"""Precision and recall at every score threshold.
+"""Precision and recall at every score threshold, and the choice of each class's threshold.
 
 Shapes: S distinct scores.
 """
@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mmdet_asap.rescoring.coco import Annotations, Detections
-from mmdet_asap.rescoring.matching import match, ranks_in_groups
+from mmdet_asap.rescoring.precision import match, ranks_in_groups
+
+_NOTHING_PASSES = 1.0
 
 
 class Rates(NamedTuple):
-    """NaN where there is nothing to divide by."""
+    """Precision, recall and F1. Each is NaN where there is nothing to divide by."""
 
     precision: np.ndarray
     recall: np.ndarray
@@ -24,7 +26,7 @@ class Rates(NamedTuple):
 class Curve:
     scores: np.ndarray  # (S,) falling, and in fp32, in which a detector compares them
     right: np.ndarray  # (S + 1,) the right detections among those of the first i scores
-    said: np.ndarray  # (S + 1,) all of those
+    kept: np.ndarray  # (S + 1,) all of those
     objects: int
 
     @classmethod
@@ -35,12 +37,12 @@ class Curve:
 
     def rates(self, thresholds: np.ndarray | float | None = None) -> Rates:
         """Of the detections above each threshold, or (S + 1,) for the first i scores."""
-        right, said = self.right, self.said
+        right, kept = self.right, self.kept
         if thresholds is not None:
             passing = np.searchsorted(-self.scores, -np.asarray(thresholds, np.float32))
-            right, said = right[passing], said[passing]
+            right, kept = right[passing], kept[passing]
         with np.errstate(invalid='ignore'):
-            return Rates(right / said, right / self.objects, 2 * right / (said + self.objects))
+            return Rates(right / kept, right / self.objects, 2 * right / (kept + self.objects))
 
     def best_cut(self, precision: float | None) -> int:
         """How many scores to keep for the best F1, or for the most recall at this precision."""
@@ -65,3 +67,48 @@ def class_curves(
         return Curve.of(found.scores[own], right[own], int(objects[chosen].sum()))
 
     return [curve([label]) for label in labels], curve(labels)
+
+
+class Choice(NamedTuple):
+    threshold: float  # scores must exceed it
+    flag: str  # why it is not the best cut of the class's own curve, if it is not
+
+
+def choose(curve: Curve, pooled: Curve, precision: float | None, least_objects: int) -> Choice:
+    """A class's threshold for the best F1, or for the most recall at `precision`."""
+    if curve.objects < max(least_objects, 1):
+        flag = 'few objects' if curve.objects else 'no objects'
+    elif (threshold := best_threshold(curve, pooled, precision)) is not None:
+        return Choice(threshold, '')
+    elif precision is not None and len(curve.scores):
+        return Choice(_NOTHING_PASSES, 'precision not reached')
+    else:
+        flag = 'no object found'
+    common = best_threshold(pooled, pooled, precision)
+    return Choice(_NOTHING_PASSES if common is None else common, flag)
+
+
+def was_cut(curve: Curve, precision: float | None) -> bool:
+    """Whether weak detections were taken out before, so that the best threshold may lie lower."""
+    all_wanted = curve.kept[curve.best_cut(precision)] >= 0.95 * curve.kept[-1]
+    return bool(0 < curve.right[-1] < curve.objects and curve.scores[-1] > 0.2 and all_wanted)
+
+
+def best_threshold(curve: Curve, pooled: Curve, precision: float | None) -> float | None:
+    """A score between the last detection to keep and the next. None if none kept is right."""
+    cut = curve.best_cut(precision)
+    if not cut:
+        return None
+    high = curve.scores[cut - 1]
+    # Nothing is known of scores below the file's lowest.
+    low = curve.scores[cut] if cut < len(curve.scores) else pooled.scores[-1]
+    return _between(low if low < high else high - np.float32(0.01), high)
+
+
+def _between(low: np.float32, high: np.float32) -> float:
+    """A short decimal that `high` exceeds and `low` does not."""
+    middle = (float(low) + float(high)) / 2
+    for digits in range(2, 10):
+        if low <= np.float32(short := round(middle, digits)) < high:
+            return short
+    return float(low)

@@ -1,5 +1,6 @@
 import pytest
 from mmdet.registry import MODELS
+from PIL import Image
 
 from mmdet_asap import ASAPRPNHead
 from mmdet_asap.analysis.config_lines import config_lines
@@ -64,7 +65,11 @@ def test_a_folder_skips_hidden_files_and_names_a_damaged_picture(tmp_path, conte
     (tmp_path / '.ipynb_checkpoints').mkdir()
     for name in ('._a.jpg', '.ipynb_checkpoints/a.jpg', 'notes.txt', 'b.JPG'):
         (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match='b.JPG: it is damaged'):
+        load(changed('retinanet'), Inputs(image_folder=str(tmp_path)))
+    Image.new('RGB', (64, 64)).save(tmp_path / 'b.JPG')
     detector = load(changed('retinanet'), Inputs(image_folder=str(tmp_path)))
     assert detector.images == 1
-    with pytest.raises(InputError, match='b.JPG. Replace'):
+    (tmp_path / 'b.JPG').write_text(content)
+    with pytest.raises(InputError, match='b.JPG: it is damaged'):
         detector.batch(0)

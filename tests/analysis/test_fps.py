@@ -141,7 +141,7 @@ def test_no_output_takes_the_place_of_the_annotations(command, tmp_path, few_sce
         few_scenes / 'annotations/instances_val2017.json', tmp_path / f'{command}.json'
     )
     flags = ['--work-dir', tmp_path, '--cfg-options', f'test_dataloader.dataset.ann_file={file}']
-    assert 'also an input' in refusal(
+    assert 'so it stays' in refusal(
         capsys, 'benchmark', command, demo('greedy_faster_rcnn'), *flags
     )
     assert 'annotations' in json.loads(Path(file).read_text())
@@ -152,7 +152,7 @@ def test_a_folders_own_images_are_kept_and_earlier_plots_are_not_among_them(
 ):
     scene = shutil.copy(min((few_scenes / 'val2017').iterdir()), tmp_path / 'fps_stages.png')
     flags = [demo('retinanet'), '--images', tmp_path, *QUICK]
-    assert 'also an input' in refusal(capsys, 'benchmark', 'fps', *flags, '--work-dir', tmp_path)
+    assert 'so it stays' in refusal(capsys, 'benchmark', 'fps', *flags, '--work-dir', tmp_path)
     scene.rename(tmp_path / 'scene.png')
     for _ in range(2):
         assert benchmark('fps', tmp_path, *flags)['environment']['images'] == '1'
@@ -164,7 +164,7 @@ def test_a_folders_own_images_are_kept_and_earlier_plots_are_not_among_them(
         ('model.backbone.type=ResNett', "Did you mean 'ResNet'"),
         ('model.test_cfg.nms.type=nmss', "no NMS of the type 'nmss'"),
         ('default_hooks.asap.type=mmdet_asap.ASAPHok', "no hook 'mmdet_asap.ASAPHok'"),
-        ('test_dataloader.dataset.type=Coco', "'Coco' is not in the dataset registry"),
+        ('test_dataloader.dataset.type=Coco', "'Coco' is in no registry"),
     ],
 )
 def test_a_configs_mistake_gets_one_line(option, cause, tmp_path, capsys):
@@ -177,3 +177,11 @@ def test_a_difference_within_the_noise_is_called_so():
         fps._change([100, 200, 300], [110, 195, 304]) == '3.00 ms more, which is within the noise'
     )
     assert fps._change([100, 200, 300], [97, 197, 297]) == '3.00 ms less'
+
+
+def test_final_score_thr_does_not_lower_map(tmp_path, few_scenes):
+    config = child_config(tmp_path, 'fast_retinanet', 'model = dict(final_score_thr=0.9)')
+    flags = [demo('fast_retinanet'), config, '--data-root', few_scenes, *QUICK]
+    (table,) = benchmark('fps', tmp_path, *flags)['tables'].values()
+    assert table['rows'][0]['ap'] == table['rows'][1]['ap'] > 30
+    assert "child: These figures leave out the config's final_score_thr." in table['notes']

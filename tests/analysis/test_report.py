@@ -1,7 +1,11 @@
 import pytest
+import torch
+from matplotlib.figure import Figure
 
+from mmdet_asap.analysis import machine
 from mmdet_asap.analysis import report as module
-from mmdet_asap.analysis.report import Column, Report, Table, over_images, show
+from mmdet_asap.analysis.report import Column, Report, Table, escape, over_images, show
+from mmdet_asap.errors import InputError
 from tests.analysis.benchmarks import saved
 
 
@@ -37,3 +41,40 @@ def test_a_long_run_saves_on_its_way(monkeypatch):
     monkeypatch.setattr(module.time, 'monotonic', lambda: 200 * len(done))
     over_images(5, done.append, lambda: summaries.append(len(done)), 50)
     assert summaries == [2, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ('text', 'escaped'),
+    [
+        ('traffic_light', 'traffic_light'),
+        ('__init__ _a', r'\_\_init\_\_ \_a'),
+        (r'<b>$\x$|[a](b)*', r'\<b\>\$\\x\$\|\[a\](b)\*'),
+        ('a\n# b\x1b', 'a # b '),
+    ],
+)
+def test_names_stay_text(text, escaped):
+    assert escape(text) == escaped
+
+
+@pytest.mark.parametrize(
+    ('name', 'text'),
+    [
+        ('nms.md', '# benchmark nms\n\nMy notes.'),
+        ('nms.json', '{"complete": true, "environment": {}, "tables": {}}'),
+        ('nms_boxes.png', None),
+    ],
+)
+def test_only_an_earlier_reports_files_are_replaced(tmp_path, monkeypatch, name, text):
+    monkeypatch.undo()  # Pictures are really drawn here.
+    (tmp_path / 'nms_mine.png').write_text('mine')
+    for _ in range(2):
+        report = Report('nms', tmp_path, ['boxes', 'kept'])
+        report.environment = machine.describe(torch.device('cpu'), ['torch'])
+        report.plot('boxes', Figure((1, 1)))
+        Figure((1, 1)).savefig(tmp_path / 'nms_kept.png', dpi=90)  # as release 0.1 saved it
+    if text:
+        (tmp_path / name).write_text(text)
+    else:
+        Figure((1, 1)).savefig(tmp_path / name)
+    with pytest.raises(InputError, match=f'{name} is not an output'):
+        Report('nms', tmp_path, ['boxes'])

@@ -1,12 +1,13 @@
 import errno
 import signal
+import subprocess
 import sys
 
 import pytest
 
 from mmdet_asap.cli.main import main
 from mmdet_asap.files import replacing
-from tests.runs import DEMO, refusal, run
+from tests.runs import DEMO, ROOT, refusal, run
 
 
 def test_help_needs_no_stack():
@@ -21,9 +22,14 @@ for command in ['--version', 'setup', 'demo', 'test', 'train', 'benchmark', 'ker
     assert run(sys.executable, '-c', script).count('usage: ') == 7
 
 
-def test_a_missing_framework_points_to_setup(capsys, monkeypatch):
-    monkeypatch.setitem(sys.modules, 'mmengine', None)
-    assert 'mmdet-asap setup' in refusal(capsys, 'test', DEMO)
+@pytest.mark.parametrize('command', ['demo', 'test a.py', 'train a.py', 'benchmark fps', 'kernels'])
+def test_a_missing_stack_is_named(tmp_path, command):
+    # Without `site`, Python finds no installed package.
+    line = [sys.executable, '-S', '-m', 'mmdet_asap', *command.split()]
+    env = {'PYTHONPATH': str(ROOT)}
+    done = subprocess.run(line, capture_output=True, text=True, cwd=tmp_path, env=env)
+    (error,) = done.stderr.splitlines()
+    assert done.returncode == 1 and '`mmdet-asap setup`' in error
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def test_tta_with_a_checkpoint_from_training(trained_checkpoint, few_scenes):
     merger = ['tta_model.type=DetTTAModel', 'tta_model.tta_cfg.max_per_img=100']
     by_class = 'tta_model.tta_cfg.nms.iou_threshold=[0.5,0.5,0.4,0.5,0.6]'
     main(['test', DEMO, *flags, '--work-dir', 'lists', '--cfg-options', *merger, by_class])
-    main(['test', DEMO, *flags])
+    main(['test', DEMO, *flags, '--cfg-options', 'model.final_score_thr=1'])  # off, for mAP
     assert min(metrics(folder)['coco/bbox_mAP'] for folder in ('w', 'lists')) > 0.3
     assert mmengine.Config.fromfile('w/asap_faster_rcnn.py').model.type == 'DetTTAModel'
 
@@ -44,7 +44,7 @@ def test_tta_with_a_checkpoint_from_training(trained_checkpoint, few_scenes):
         ([DEMO, '--out', f'{__file__}/out.pkl'], 'not a folder'),
         ([DEMO, '--work-dir', __file__], 'Give another --work-dir'),
         ([DEMO, '--show-dir', __file__], 'Give another --show-dir'),
-        ([DEMO, '--cfg-options', 'model.neck.type=FNP'], "'FNP' is not in the model registry"),
+        ([DEMO, '--cfg-options', 'model.neck.type=FNP'], "'FNP' is in no registry"),
         ([DEMO, '--cfg-options', 'test_evaluator.type=CocoMetrik'], "mean 'CocoMetric'?"),
         ([STOCK, '--cfg-options', 'model.rescorer=r.pth'], "model.base_type to 'FasterRCNN'"),
         ([DEMO, '--launcher', 'pytorch'], 'torchrun'),
@@ -72,6 +72,29 @@ def test_no_output_replaces_an_input(few_scenes, tmp_path, capsys):
         command = ['test', 'mine.py', 'weights.pkl', '--data-root', root, '--work-dir', '.']
         assert 'is also an input' in refusal(capsys, *command, *flags)
     assert {path: path.read_bytes() for path in before} == before
+
+
+def test_only_an_earlier_runs_outputs_are_replaced(few_scenes, tmp_path, capsys):
+    command = ['test', DEMO, '--data-root', str(few_scenes), '--out', 'out.pkl', '--show-dir']
+    command += [str(tmp_path / 'shown'), '--cfg-options', 'test_evaluator.outfile_prefix=out']
+    main(command)
+    main(command)
+    shutil.copy(few_scenes / 'val2017/000003.png', 'shown')
+    assert '000003.png is not a drawing' in refusal(capsys, *command)
+    mmengine.dump([dict(image_id=1, category_id=1, bbox=[0, 0, 9, 9], score=1)], 'out.bbox.json')
+    assert 'out.bbox.json is not a file of' in refusal(capsys, *command)
+    mmengine.dump(['mine'], 'out.pkl')
+    assert 'out.pkl is not a pickle of predictions' in refusal(capsys, *command)
+
+
+def test_final_score_thr_acts_on_written_results_but_not_on_map(few_scenes):
+    command = ['test', DEMO, '--data-root', str(few_scenes), '--work-dir']
+    options = ['--cfg-options', 'model.final_score_thr=0.95', 'test_evaluator.outfile_prefix=out']
+    main([*command, 'all'])
+    main([*command, 'cut', *options])
+    assert metrics('cut')['coco/bbox_mAP'] == metrics('all')['coco/bbox_mAP']
+    main([*command, 'written', *options, 'test_evaluator.format_only=True'])
+    assert min(entry['score'] for entry in mmengine.load('out.bbox.json')) > 0.95
 
 
 def test_mmcv_without_kernels_for_the_device_fails_at_the_start(capsys, monkeypatch):

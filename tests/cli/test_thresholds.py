@@ -51,7 +51,7 @@ def rates_by_pycocotools(truth, detections, category, iou):
 def test_no_other_threshold_does_better(precision, iou):
     truth, detections = scenes(range(1, 80), 1)
     flags = ['--iou', iou, *(['--precision', precision] if precision else [])]
-    result = choose(truth, detections, *flags)
+    result = choose(truth, detections, *flags, '--min-objects', 1)
     assert [row['id'] for row in result['classes']] == [7, 2, 90]
     for row, threshold in zip(result['classes'], result['final_score_thr'], strict=True):
         rates = rates_by_pycocotools(truth, detections, row['id'], iou)
@@ -93,15 +93,15 @@ def test_flags_and_names_that_look_like_markup(capsys):
     many = [(0.8, True)] * 150 + [(0.6, False)] * 150  # more than COCO's 100 an image
     files = crowded(names, [(150, many), (2, [(0.5, False), (0.3, True)]), (30, []), (0, [])])
     result = choose(*files)
-    assert result['final_score_thr'] == pytest.approx([0.7, 0.29, 0.7, 0.7], abs=0.006)
+    assert result['final_score_thr'] == pytest.approx([0.7] * 4, abs=0.006)
     flags = [row['flag'] for row in result['classes']]
     assert flags == ['', 'few objects', 'no object found', 'no objects']
     assert result['classes'][0]['f1'] == 1
     printed = capsys.readouterr().out
-    assert all(name in printed for name in names) and 'under 20 objects' in printed
+    assert all(name in printed for name in names) and 'fewer than --min-objects' in printed
     strict = choose(*files, '--precision', 0.9, '--min-objects', 2, '--classes', *names[1::-1])
-    assert strict['final_score_thr'] == [0.7, 1]
-    assert strict['classes'][1]['flag'] == 'precision not reached'
+    assert strict['final_score_thr'] == [1, 0.7]  # in the order of --classes
+    assert strict['classes'][0]['flag'] == 'precision not reached'
 
 
 def test_a_threshold_parts_neighbouring_scores_in_fp32():
@@ -120,11 +120,26 @@ def test_refusals_write_nothing(capsys):
         capsys, *COMMAND, '--classes', CATEGORIES[0]['name'], 'cow'
     )
     for own in map(Path, ('thresholds.png', 'thresholds.json')):
-        own.write_text('mine')
+        own.write_text(text := '{\n "final_score_thr": [\n  0.5\n ]\n}')
         assert f'{own} is not from' in refusal(capsys, *COMMAND, '--work-dir', '.')
-        assert own.read_text() == 'mine' and not Path('work_dirs').exists()
+        assert own.read_text() == text and not Path('work_dirs').exists()
     with pytest.raises(SystemExit, match='2'):
         run_main([*COMMAND, '--precision', 90])
+
+
+def test_crowds_are_named(capsys):
+    truth, detections = scenes(range(1, 9))
+    save(Path('D.json'), detections)
+    for more, cause in ({}, 'crowds, which AP skips'), ({'attributes': {}}, 'is a crowd, as CVAT'):
+        crowds = [dict(entry, iscrowd=1, **more) for entry in truth['annotations']]
+        save(Path('A.json'), dict(truth, annotations=crowds))
+        assert cause in refusal(capsys, *COMMAND)
+
+
+def test_results_that_were_already_cut_are_refused(capsys):
+    truth, detections = crowded(['a'], [(30, [(0.9, True)] * 20 + [(0.3, True)] * 9)])
+    save(Path('A.json'), truth), save(Path('D.json'), detections[:20])
+    assert 'without final_score_thr' in refusal(capsys, *COMMAND)
 
 
 def test_a_name_that_the_terminal_cannot_show(monkeypatch):

@@ -1,4 +1,6 @@
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,3 +57,14 @@ def test_fine_tuning_takes_other_classes_and_scales_the_rate():
 )
 def test_a_mistake_is_one_line(capsys, flags, cause):
     assert cause in refusal(capsys, 'train', DEMO, *flags, '--cfg-options', *SHORT_TRAINING)
+
+
+def test_validation_is_scored_without_final_score_thr(few_scenes):
+    truth = few_scenes / 'annotations/instances_val2017.json'
+    options = [option for option in SHORT_TRAINING if not option.startswith('val_')]
+    options += [f'val_{part}.ann_file={truth}' for part in ('evaluator', 'dataloader.dataset')]
+    options += [f'load_from={demo.checkpoint("faster_rcnn")}', 'train_cfg.val_interval=1']
+    main(['train', DEMO, '--work-dir', 'w', '--cfg-options', *options, 'model.final_score_thr=1'])
+    (log,) = Path('w').glob('*/*.log')
+    assert float(re.search(r'coco/bbox_mAP: (\S+)', log.read_text())[1]) > 0.3
+    assert 'final_score_thr=1' in Path('w/asap_faster_rcnn.py').read_text()

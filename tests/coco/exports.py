@@ -79,23 +79,24 @@ SAME = {
     'an object twice': repeated('annotations'),
     'an image twice': repeated('images'),
     'a category twice': repeated('categories'),
-    "CVAT's attributes": each('annotations', attributes=dict(occluded=False, rotation=0.0)),
+    "CVAT's attributes": each(
+        'annotations', attributes=lambda e: None if e['iscrowd'] else dict(rotation=0.0)
+    ),
     'null iscrowd': each('annotations', iscrowd=lambda entry: entry['iscrowd'] or None),
+    'crowds marked as ignored': each('annotations', ignore=lambda e: e['iscrowd'], iscrowd=...),
+    'categories in reverse': lambda coco: coco['categories'].reverse(),
     'a parent category': parent('things'),
     'a parent named as a class': lambda coco: parent(coco['categories'][1]['name'])(coco),
 }
 
 # These are read, with a note.
 DOUBTED = {
-    r'1 of \d+ objects are on images that the file does not list \(id 1 has the image_id 999\)': (
+    r'1 of \d+ objects are on images that the file does not list.*has the image_id 999': (
         first('annotations', image_id=999)
     ),
     'have no width or no height': first('annotations', bbox=[9, 9, 0, 5]),
-    'reach far outside their image': each('annotations', bbox=_corners),
+    'reach far outside their image': first('annotations', bbox=[200, 100, 200, 200]),
     'repeat the box': lambda coco: coco['annotations'].append({**coco['annotations'][0], 'id': 0}),
-    'are marked "ignore"': first('annotations', ignore=1, iscrowd=0),
-    'as CVAT marks every painted mask': first('annotations', iscrowd=1, attributes={}),
-    'are rotated boxes': first('annotations', attributes=dict(rotation=30.5)),
     'have a score': first('annotations', score=0.4),
     'listed under several ids': lambda coco: coco['images'].append(
         {**coco['images'][0], 'id': 999}
@@ -108,10 +109,13 @@ REFUSED = {
     r'has the bbox \[\]': first('annotations', bbox=[]),
     "has no 'bbox'": first('annotations', bbox=...),
     'fractions of the image': each('annotations', bbox=[0.1, 0.2, 0.5, 0.5]),
+    'reach far outside their image': each('annotations', bbox=_corners),
+    'as CVAT marks every painted mask': first('annotations', iscrowd=1, attributes={}),
+    'rotated by 30.5': first('annotations', iscrowd=0, attributes=dict(rotation=30.5)),
     'no usable size': each('images', width=None),
     'image 1 .* repeats an id': each('images', id=1),
     'category 1 .* repeats an id': each('categories', id=1),
-    'unknown category 0.* shifted by one': shifted(-1),
-    'unknown category 4.* shifted by one': shifted(1),
+    'unknown category 0': shifted(-1),
+    'unknown category 4': shifted(1),
     'lists no "images"': lambda coco: coco['images'].clear(),
 }

@@ -20,4 +20,3 @@ def test_an_unusable_area_is_that_of_the_mask_or_the_box(tmp_path, area, mask, e
     entry = dict(image_id=1, category_id=7, bbox=[0, 0, 40, 20], area=area, segmentation=mask)
     file = AnnotationFile(save(tmp_path / 'a.json', {**coco, 'annotations': [entry]}))
     assert file.objects[0]['area'] == expected
-    assert len(file.notes) == (area not in (None, expected))

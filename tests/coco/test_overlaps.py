@@ -3,7 +3,7 @@ import pytest
 from pycocotools import mask as mask_api
 
 from mmdet_asap.coco import overlaps
-from mmdet_asap.coco.mislabelling import mislabelling
+from mmdet_asap.coco.overlaps import mislabelling
 
 
 @pytest.mark.parametrize('at_once', [7, 1 << 16])
@@ -29,15 +29,15 @@ def test_pairs_are_those_of_pycocotools(monkeypatch, at_once):
 def verdict(labels, true_labels):
     boxes, images = np.tile([0.0, 0, 9, 9], (len(labels), 1)), np.arange(len(labels))
     pairs = overlaps.Overlaps(boxes, images, boxes, images, images < 0)
-    names = {key: f'class {key}' for key in range(20)}
+    names = [f'class {key}' for key in range(20)]
     return mislabelling(pairs, np.ones(len(labels)), labels, true_labels, names)
 
 
 def test_another_numbering_is_named():
     true = np.arange(60) % 6 + 1
-    assert 'shifted by one' in verdict(true - 1, true)
-    assert 'category 2 (class 2) lie on objects of 1 (class 1)' in verdict(true + 1, true)
-    assert 'another way' in verdict(7 - true, true)
+    assert "'class 0' lie on 'class 1'" in verdict(true - 1, true)
+    assert "'class 2' lie on 'class 1'" in verdict(true + 1, true)
+    assert 'another order' in verdict(7 - true, true)
     assert verdict(true, true) is None
 
 

@@ -7,7 +7,8 @@ from PIL import Image
 
 from mmdet_asap.analysis.fps.compare import ACCELERATED, STOCK
 from mmdet_asap.cli.main import main
-from mmdet_asap.demo.compare import compare
+from mmdet_asap.demo.compare import PICTURE_MARK, compare
+from mmdet_asap.files import refuse_foreign
 from tests.runs import DEMO, metrics, refusal
 
 pytestmark = pytest.mark.usefixtures('scratch')
@@ -35,6 +36,7 @@ def test_demo_prints_both_rivals_and_draws_their_boxes(tmp_path, capfd, monkeypa
         for before, ms, gain in zip(times, cells[::2], cells[1::2], strict=True):
             assert float(gain[:-1]) == pytest.approx(float(before) / float(ms), rel=0.2, abs=0.06)
 
+    refuse_foreign(tmp_path / 'new/detections.png', PICTURE_MARK, 'known to the next run')
     pixels = np.array(Image.open(tmp_path / 'new' / 'detections.png').convert('RGB'))
     triangle_boxes = (pixels[:-60] == (0, 130, 0)).all(axis=2)  # The legend is left out.
     assert all(half.sum() > 1000 for half in np.array_split(triangle_boxes, 2, axis=1))
@@ -45,6 +47,11 @@ def test_gamma_reaches_asap_alone(gamma, same):
     runs = compare(FASTER, images=1, gamma=gamma).runs
     (greedy,), (asap,) = runs[STOCK].detections, runs[ACCELERATED].detections
     assert (greedy.shape == asap.shape and np.allclose(greedy, asap, atol=0.01)) == same
+
+
+def test_a_users_picture_is_not_replaced(tmp_path, capsys):
+    Image.new('RGB', (1200, 1010)).save(tmp_path / 'detections.png')
+    assert 'so it stays' in refusal(capsys, 'demo', '--work-dir', tmp_path)
 
 
 def test_the_asap_config_works_alone(tmp_path):

@@ -10,7 +10,6 @@ from mmdet_asap import demo
 from mmdet_asap.demo import dataset
 from mmdet_asap.demo.scenes import CLASSES, draw_scene
 from mmdet_asap.errors import InputError
-from tests.runs import cut
 
 REAL_SPLITS = dataset.SPLITS
 
@@ -46,19 +45,21 @@ def test_scenes_are_drawn_once_into_the_cache(tmp_path, monkeypatch):
 
 def test_ranks_that_start_together_both_get_the_whole_set(tmp_path, monkeypatch):
     both = threading.Barrier(2, timeout=30)
+    write = dataset._write_split
 
-    def in_step(seed):
-        both.wait()
-        return draw_scene(seed)
+    def in_step(split, *paths):
+        if split == 'train':
+            both.wait()
+        write(split, *paths)
 
-    monkeypatch.setattr(dataset, 'draw_scene', in_step)
+    monkeypatch.setattr(dataset, '_write_split', in_step)
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(dataset.ensure_scenes, [tmp_path] * 2)
     assert list(tmp_path.iterdir()) == [first] == [second]
     assert len(list(first.glob('*/*'))) == 5 + 2
 
 
-def test_an_interrupted_run_leaves_nothing(tmp_path, monkeypatch):
+def test_an_interrupted_run_is_finished_by_the_next(tmp_path, monkeypatch):
     def interrupted(seed):
         if seed == 2:
             raise KeyboardInterrupt
@@ -67,7 +68,8 @@ def test_an_interrupted_run_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(dataset, 'draw_scene', interrupted)
     with pytest.raises(KeyboardInterrupt):
         dataset.ensure_scenes(tmp_path)
-    assert not list(tmp_path.iterdir())
+    monkeypatch.setattr(dataset, 'draw_scene', draw_scene)
+    assert len(list(dataset.ensure_scenes(tmp_path).glob('*/*'))) == 5 + 2
 
 
 def test_an_unwritable_cache_names_the_cure(tmp_path):
@@ -76,16 +78,11 @@ def test_an_unwritable_cache_names_the_cure(tmp_path):
         dataset.ensure_scenes(tmp_path / 'file' / 'cache')
 
 
-def test_cut_and_missing_files_are_drawn_again_and_others_are_left(tmp_path):
+def test_missing_files_are_drawn_again_and_others_are_left(tmp_path):
     root = dataset.ensure_scenes(tmp_path)
     (root / 'val2017/mine.txt').write_text('mine')
     whole = {path: path.read_bytes() for path in root.glob('*/*')}
-    cut(root / 'annotations/instances_val2017.json')
-    cut(root / 'val2017/000001.png')
+    (root / 'annotations/instances_val2017.json').unlink()
     (root / 'train2017/000007.png').unlink()
     dataset.ensure_scenes(tmp_path)
     assert {path: path.read_bytes() for path in root.glob('*/*')} == whole
-
-    (root / 'annotations/instances_val2017.json').write_text('{"mine": 1}')
-    with pytest.raises(InputError, match="not the demo's file"):
-        dataset.ensure_scenes(tmp_path)

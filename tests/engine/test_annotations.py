@@ -6,8 +6,6 @@ import pickle
 import re
 import shutil
 
-import mmcv
-import numpy as np
 import pytest
 import torch
 from mmdet.structures import DetDataSample
@@ -15,13 +13,13 @@ from mmengine import Config
 from mmengine.model import BaseModel
 from mmengine.runner import Runner
 from mmengine.structures import InstanceData
+from PIL import Image
 
 from mmdet_asap.cli.main import main
-from mmdet_asap.engine.annotations import check_annotations, checked_dataset
-from mmdet_asap.engine.data_errors import data_errors
+from mmdet_asap.engine.annotations import check_annotations, check_pictures, checked_dataset
 from mmdet_asap.errors import InputError
 from tests.coco.exports import DOUBTED, REFUSED, SAME, both, each, first, parent, shifted
-from tests.rescoring.made_up import coco_ap, save, scenes
+from tests.rescoring.made_up import coco_ap, mean_ap, save, scenes
 from tests.runs import DEMO, metrics, refusal
 
 CLASSES = ('cat', 'dog', 'bird')
@@ -147,25 +145,21 @@ def test_results_and_classes_keep_their_ids_in_any_order(runs, tmp_path):
     assert {entry['category_id'] for entry in written} == set(ids.values())
 
 
-def _rotate(coco):
-    coco['categories'].append(coco['categories'].pop(0))
+def _drop_cats(coco):
+    coco['categories'].pop(0)
+    coco['annotations'] = [entry for entry in coco['annotations'] if entry['category_id'] != 1]
 
 
-def _reverse(coco):
-    coco['categories'].reverse()
+def test_a_class_that_the_file_lacks_shifts_no_label(runs, tmp_path):
+    result = runs.test(runs.file(_drop_cats), outfile_prefix=str(tmp_path / 'out'))
+    expected = coco_ap(TRUTH, FOUND)
+    assert 100 * result['coco/bbox_mAP'] == pytest.approx((expected[2] + expected[3]) / 2, abs=0.06)
+    written = json.loads((tmp_path / 'out.bbox.json').read_text())
+    assert len(written) == sum(entry['category_id'] != 1 for entry in FOUND)
+    assert {entry['category_id'] for entry in written} == {2, 3}
 
 
-@pytest.mark.parametrize(
-    ('message', 'edit'),
-    [
-        *DOUBTED.items(),
-        ('are of categories that it does not list', first('annotations', category_id=50)),
-        ("Label 0 is 'cat' in the config, but 'bird' in the annotation file", _reverse),
-        ('mAP is low because the labels are', _rotate),
-        ('mAP is low because the labels are shifted by one', both(parent('pets'), shifted(-1))),
-        ("no object of the class 'bird', and .* of 'pets'", both(parent('pets'), shifted(-1))),
-    ],
-)
+@pytest.mark.parametrize(('message', 'edit'), DOUBTED.items())
 def test_a_doubt_is_named_once(runs, message, edit):
     runs.test(runs.file(edit))
     assert sum(bool(re.search(message, line)) for line in runs.warnings) == 1
@@ -179,9 +173,11 @@ def test_a_doubt_is_named_once(runs, message, edit):
         ('has no objects', each('annotations', iscrowd=1)),
         ('has no objects.* on images that the file does not', each('annotations', image_id=99)),
         ('has no "file_name"', first('images', file_name=...)),
-        ("none of the config's classes", each('categories', name=lambda e: e['name'].upper())),
-        ("1 and 2 are both named 'dog'", first('categories', name='dog')),
-        ('predicts a label past', first('categories', name='kitten')),
+        ("lacks the class 'cat'", each('categories', name=lambda e: e['name'].upper())),
+        ("both named 'dog'", first('categories', name='dog')),
+        ("lacks the class 'cat'.* of 'kitten'", first('categories', name='kitten')),
+        ('no sound mAP: the labels are shifted', both(parent('pets'), shifted(-1))),
+        ('no sound mAP', each('annotations', category_id=lambda e: e['category_id'] % 3 + 1)),
     ],
 )
 def test_a_fault_is_named(runs, message, edit):
@@ -202,30 +198,40 @@ def test_the_data_set_and_the_metric_must_list_the_same_images(runs):
     ):
         with pytest.raises(InputError, match=cause):
             runs.test(runs.file(), ann_file=runs.file(edit, 'other.json'))
-    runs.test(runs.file(), data=dict(indices=20))
-    assert 'has 20 of the 24 images' in runs.warnings[-1]
 
 
-def test_training_files_must_number_the_classes_alike(runs):
-    clean, other = runs.file(), runs.file(_reverse, 'other.json')
-    with pytest.raises(InputError, match="Label 0 is 'bird' in .*other.json, but 'cat' in"):
-        runs.train(runs.dataset(other), clean)
-    with pytest.raises(InputError, match="Label 0 is 'cat' in .*, but 'bird' in .*other.json"):
-        runs.train(dict(type='ConcatDataset', datasets=[runs.dataset(clean), runs.dataset(other)]))
-    runs.warnings.clear()
-    runs.train(dict(type='RepeatDataset', times=1, dataset=runs.dataset(other)))
-    assert "Label 0 is 'cat' in the config" in runs.warnings[0]
+def test_only_the_images_that_were_run_are_scored(runs):
+    part = dict(TRUTH, images=TRUTH['images'][:12])
+    expected = mean_ap(part, [entry for entry in FOUND if entry['image_id'] <= 12])
+    result = runs.test(runs.file(), data=dict(indices=12))
+    assert 100 * result['coco/bbox_mAP'] == pytest.approx(expected, abs=0.051)
+
+
+def test_a_label_past_the_classes_is_named(runs):
+    with pytest.raises(InputError, match='predicts a label past the 2'):
+        runs.test(runs.file(), data=dict(metainfo=dict(classes=CLASSES[:2])))
+
+
+def test_files_in_different_orders_train_together(runs):
+    clean = runs.dataset(runs.file())
+    other = runs.dataset(runs.file(SAME['categories in reverse'], 'other.json'))
+    seen = runs.train(dict(type='ConcatDataset', datasets=[clean, other]), other['ann_file'])
+    assert seen[:24] == seen[24:] and not runs.warnings
 
 
 def test_a_data_set_that_sorts_the_categories_itself_is_left_to_it(runs):
-    dataset = runs.dataset(runs.file(_reverse, 'other.json'), type='Objects365V1Dataset')
+    dataset = runs.dataset(
+        runs.file(SAME['categories in reverse'], 'other.json'), type='Objects365V1Dataset'
+    )
     assert runs.train(dataset, runs.file()) == runs.train(runs.dataset(runs.file()))
     assert not runs.warnings
 
 
 def test_an_empty_training_set_is_named(runs):
     path = runs.file(each('annotations', image_id=99))
-    with pytest.raises(InputError, match='empty data set.* on images that the file does not list'):
+    with pytest.raises(
+        InputError, match='nothing to train on.* on images that the file does not list'
+    ):
         runs.train(runs.dataset(path, filter_cfg=dict(filter_empty_gt=True)))
 
 
@@ -238,16 +244,33 @@ def test_masks_are_checked_where_they_are_needed(runs):
         checked_dataset(runs.dataset(runs.file(), pipeline=steps))
 
 
-@pytest.mark.parametrize(('shape', 'warnings'), [((200, 300), 0), ((300, 200), 1), ((100, 150), 1)])
+@pytest.mark.parametrize(
+    ('size', 'orientation', 'color_type', 'fault'),
+    [
+        ((300, 200), 1, 'color', None),
+        ((200, 300), 6, 'color', None),
+        ((300, 200), 6, 'color_ignore_orientation', None),
+        ((300, 200), 6, 'color', 'loads as 200 x 300 .* EXIF'),
+        ((150, 100), 1, 'color', 'loads as 150 x 100 .* list 300 x 200. Use the pictures'),
+    ],
+)
 def test_a_picture_is_found_by_a_windows_path_and_its_size_is_checked(
-    runs, tmp_path, shape, warnings
+    runs, tmp_path, size, orientation, color_type, fault
 ):
-    mmcv.imwrite(np.zeros(shape, np.uint8), str(tmp_path / 'images/a.png'))
-    path = runs.file(first('images', file_name='images\\a.png'))
-    settings = dict(data_prefix=dict(img=str(tmp_path)), pipeline=[dict(type='LoadImageFromFile')])
-    dataset = checked_dataset(runs.dataset(path, **settings))
-    assert dataset[0]['ori_shape'] == dataset[0]['img_shape'] == shape
-    assert ['pixels, but 300 x 200 in' in line for line in runs.warnings] == [True] * warnings
+    (tmp_path / 'images').mkdir()
+    (exif := Image.Exif())[0x0112] = orientation
+    Image.new('RGB', size).save(tmp_path / 'images/a.jpg', exif=exif)
+    path = runs.file(first('images', file_name='images\\a.jpg'))
+    steps = [dict(type='LoadImageFromFile', color_type=color_type)]
+    dataset = checked_dataset(
+        runs.dataset(path, data_prefix=dict(img=str(tmp_path)), pipeline=steps)
+    )
+    if fault:
+        with pytest.raises(InputError, match=fault):
+            check_pictures(dataset, 1)
+    else:
+        check_pictures(dataset, 1)
+        assert dataset[0]['ori_shape'] == (200, 300)
 
 
 def test_a_data_set_still_pickles_for_its_workers(runs):
@@ -271,8 +294,3 @@ def test_the_command_reads_an_export_with_a_byte_order_mark(capsys, few_scenes, 
     ):
         path.write_text(text)
         assert cause in refusal(capsys, *command, 'faulty')
-
-
-def test_a_fault_in_other_code_keeps_its_traceback():
-    with pytest.raises(KeyError), data_errors():
-        {}['bbox']

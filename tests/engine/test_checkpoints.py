@@ -170,7 +170,7 @@ def test_weights_may_be_bare_prefixed_or_spare(tmp_path):
 @pytest.mark.parametrize(
     ('source', 'fault'),
     [
-        (torch.nn.Linear(2, 4), r'size mismatch for weight.*\(and 1 more\)'),
+        (torch.nn.Linear(2, 4), 'size mismatch for weight'),
         (torch.nn.Linear(2, 3, bias=False), 'bias is missing'),
     ],
 )

@@ -91,3 +91,12 @@ def test_resuming_elsewhere_removes_nothing_from_the_first_run(command):
     run_main(command('--resume', 'copy/epoch_1.pth', *best, work_dir='copy', epochs=2))
     assert names('w') == ['best_val_AP_epoch_1.pth', 'epoch_1.pth', 'rescorer.pth']
     assert {'best_val_AP_epoch_2.pth', 'epoch_1.pth', 'epoch_2.pth'} < set(names('copy'))
+
+
+@pytest.mark.parametrize('name', ['epoch_1.pth', 'rescorer.pth'])
+def test_only_an_earlier_trainings_weights_are_replaced(command, capsys, name):
+    run_main(command())
+    run_main(command())
+    torch.save({'state_dict': {'mine': 1}}, f'w/{name}')
+    assert f'{name} is not a' in refusal(capsys, *command())
+    assert read_checkpoint(f'w/{name}') == {'state_dict': {'mine': 1}}

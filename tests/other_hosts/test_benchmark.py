@@ -200,7 +200,7 @@ def test_batch_norm_is_frozen_as_in_the_checkpoint():
         (['model.yaml', '--cfg-options', 'MODEL.WRONG=1'], 'MODEL.WRONG'),
         (['model.yaml', '--cfg-options', 'MODEL.WEIGHTS=detectron2://R-50.pkl'], 'a local one'),
         (['model.yaml', '--cfg-options', 'MODEL.META_ARCHITECTURE=ProposalNetwork'], 'an R-CNN'),
-        (['model.yaml', '--checkpoint', 'path.pkl'], 'holds pathlib'),
+        (['model.yaml', '--checkpoint', 'path.pkl'], 'pathlib.PosixPath'),
         (['model.yaml'], 'Give --data-root'),
         (['model.yaml', '--data-root', 'nowhere'], 'Cannot read nowhere'),
         (['model.yaml', '--images', '.'], 'Cannot read the image bad.png'),

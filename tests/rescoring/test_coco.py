@@ -6,7 +6,7 @@ import pytest
 from pycocotools import mask as mask_api
 
 from mmdet_asap.errors import InputError
-from mmdet_asap.rescoring.coco import doubts
+from mmdet_asap.rescoring.coco import notes_on
 from mmdet_asap.rescoring.precision import BoxAP
 from tests.coco.exports import DOUBTED, REFUSED, SAME, parent
 from tests.rescoring.made_up import mean_ap, read_back, scenes
@@ -28,9 +28,9 @@ def test_an_export_has_the_clean_files_ap(tmp_path, export):
 @pytest.mark.parametrize('message', DOUBTED)
 def test_a_doubtful_export_gets_a_line(tmp_path, message):
     truth, detections = from_one()
-    assert not doubts('found.json', *read_back(tmp_path, truth, detections))
+    assert not notes_on('found.json', *read_back(tmp_path, truth, detections))
     DOUBTED[message](truth)
-    assert re.search(message, doubts('found.json', *read_back(tmp_path, truth, detections))[0])
+    assert re.search(message, notes_on('found.json', *read_back(tmp_path, truth, detections))[0])
 
 
 @pytest.mark.parametrize('message', REFUSED)
@@ -44,9 +44,9 @@ def test_a_faulty_export_is_refused(tmp_path, message):
 @pytest.mark.parametrize(
     ('relabel', 'message'),
     [
-        (lambda key: key - 1, 'shifted by one.* lie on objects of'),
-        (lambda key: key + 1, 'unknown category 4.* shifted by one'),
-        (lambda key: key % 3 + 1, 'shifted by one|numbered in another way'),
+        (lambda key: key - 1, 'shifted or in another order.* lie on'),
+        (lambda key: key + 1, 'unknown category 4'),
+        (lambda key: key % 3 + 1, 'shifted or in another order'),
     ],
 )
 def test_detections_under_other_labels_are_refused(tmp_path, relabel, message):
@@ -58,27 +58,19 @@ def test_detections_under_other_labels_are_refused(tmp_path, relabel, message):
         read_back(tmp_path, truth, detections)
 
 
-def test_a_shift_among_a_few_objects_gets_a_line(tmp_path):
-    truth, detections = scenes(range(4), 4, [dict(id=1, name='cat')])
-    parent('things')(truth)
-    assert not doubts('found.json', *read_back(tmp_path, truth, detections))
-    from_zero = [dict(entry, category_id=0) for entry in detections]
-    (line,) = doubts('found.json', *read_back(tmp_path, truth, from_zero))
-    assert 'shifted by one' in line
-
-
-@pytest.mark.parametrize(
-    ('change', 'message'),
-    [
-        (lambda e: dict(e, bbox=[3 * side for side in e['bbox']]), 'far outside their image'),
-        (lambda e: dict(e, bbox=[side / 300 for side in e['bbox']]), 'at most a pixel wide'),
-        (lambda e: dict(e, image_id=e['image_id'] + 100 * (e['image_id'] > 9)), 'no detection on'),
-    ],
-)
-def test_doubtful_results_get_a_line(tmp_path, change, message):
+@pytest.mark.parametrize(('scale', 'message'), [(3, 'far outside'), (1 / 300, 'at most a pixel')])
+def test_results_in_other_units_are_refused(tmp_path, scale, message):
     truth, detections = from_one()
-    (line,) = doubts('found.json', *read_back(tmp_path, truth, list(map(change, detections))))
-    assert message in line
+    scaled = [dict(entry, bbox=[scale * side for side in entry['bbox']]) for entry in detections]
+    with pytest.raises(InputError, match=message):
+        read_back(tmp_path, truth, scaled)
+
+
+def test_images_without_detections_are_counted(tmp_path):
+    truth, detections = from_one()
+    some = [entry for entry in detections if entry['image_id'] < 9]
+    (line,) = notes_on('found.json', *read_back(tmp_path, truth, some))
+    assert 'no detection on' in line
 
 
 @pytest.mark.parametrize('spell', [str, float, '{:06}'.format])
@@ -117,8 +109,8 @@ def test_a_mask_gives_its_box(tmp_path):
         ('results', 'bbox', [0, 0, 1], 'entry 1 .* four finite numbers'),
         ('results', 'category_id', 3, 'entry 1 .* unknown category 3'),
         ('results', 'image_id', None, 'entry 1 .* has the id None'),
-        ('images', 'width', ..., r'image 1 \(id 1\) has no usable size'),
-        ('images', 'height', 0, r'image 1 \(id 1\) has no usable size'),
+        ('images', 'width', ..., 'image 1.* has no usable size'),
+        ('images', 'height', 0, 'image 1.* has no usable size'),
         ('images', 'id', '0', 'image 1 .* repeats an id'),
         ('categories', 'id', 7, 'category 1 .* repeats an id'),
         ('annotations', 'category_id', 3, r'annotation 1 \(id 2\) has the unknown category 3'),
@@ -139,3 +131,8 @@ def test_an_error_names_the_entry(tmp_path, part, key, value, message):
 def test_results_for_other_images_are_refused(tmp_path):
     with pytest.raises(InputError, match='no detection is on an image of .* image_id 5'):
         read_back(tmp_path, scenes([1])[0], scenes([5])[1])
+
+
+def test_results_must_be_a_list(tmp_path):
+    with pytest.raises(InputError, match='not a JSON list'):
+        read_back(tmp_path, scenes([1])[0], {'annotations': []})

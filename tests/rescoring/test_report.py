@@ -2,9 +2,10 @@ import json
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
 
-from mmdet_asap.rescoring.report import FILES, cooccurrence, cosine_distances
+from mmdet_asap.analysis.rescoring.report import FILES, cooccurrence, cosine_distances
 from mmdet_asap.rescoring.rescorer import Rescorer
 from tests.rescoring.made_up import coco_ap, read_back, run_main, save, scenes
 from tests.runs import refusal
@@ -74,13 +75,20 @@ def test_names_stay_text(trained, tmp_path, capsys):
 
 
 def test_only_an_earlier_report_is_replaced(trained, tmp_path, capsys):
-    files = inputs(trained, tmp_path, {'images': scenes([1])[0]['images']}, [])
-    command = ['rescore', 'report', *files, '--work-dir', tmp_path]
+    files = inputs(trained, tmp_path, *scenes(range(3)))
+    command = ['rescore', 'report', *files, '--work-dir', tmp_path, '--top=0']
     run_main(command)
+    Figure().savefig(tmp_path / 'cooccurrence.png')  # as release 0.1 saved it
     run_main(command)
-    (tmp_path / 'report.md').write_text('mine')
-    assert 'not a rescoring report' in refusal(capsys, *command)
-    assert (tmp_path / 'report.md').read_text() == 'mine'
+    Figure().savefig(tmp_path / 'most_changed.png')
+    assert 'most_changed.png is not part of' in refusal(capsys, *command)
+    for name, text in {
+        'report.json': '{"most_changed_few": []}',
+        'report.md': '# Rescoring report\n\nIt went well.',
+    }.items():
+        (tmp_path / name).write_text(text)
+        assert f'{name} is not part of a rescoring report' in refusal(capsys, *command)
+        assert (tmp_path / name).read_text() == text
 
 
 def test_a_missing_picture_leaves_no_half_report(trained, tmp_path, capsys):

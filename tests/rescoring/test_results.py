@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from mmdet_asap.rescoring.precision import BoxAP
-from mmdet_asap.rescoring.rescorer import Rescorer
 from mmdet_asap.rescoring.targets import find_overlaps, match_targets
 from tests.rescoring.made_up import mean_ap, read_back, run_main, save, scenes
 from tests.runs import ROOT, refusal
@@ -70,6 +69,7 @@ def test_thousands_of_detections_in_one_image(trained, tmp_path):
 @pytest.mark.parametrize('spread', [3, 3000], ids=['in a pile', 'scattered'])
 def test_memory_does_not_grow_with_the_pairs_of_one_image(tmp_path, spread):
     truth, _ = scenes([1])
+    truth['images'][0].update(width=3100, height=3100)
     corners = np.random.default_rng(0).uniform(0, spread, (2000, 2)).tolist()
     truth['annotations'] = [dict(image_id=1, category_id=7, bbox=[*c, 40, 40]) for c in corners]
     detections = [dict(entry, score=0.5) for entry in truth['annotations']]
@@ -94,13 +94,15 @@ def test_objects_on_unlisted_images_are_counted(trained, tmp_path, capsys):
     assert f'{count} of {count} objects are on images that the' in capsys.readouterr().out
 
 
-def test_without_objects_a_shift_shows_against_training(trained, tmp_path, capsys):
-    rescorer = Rescorer.load(trained)
-    rescorer.detected = [2, 90]
-    rescorer.save(tmp_path / 'two.pth')
-    truth, detections = scenes(range(9), categories=[dict(id=7), dict(id=2)])
-    applied(tmp_path / 'two.pth', tmp_path, {'images': truth['images']}, detections)
-    assert 'has the category 7 and lacks 90' in capsys.readouterr().out
+@pytest.mark.parametrize('out', ['out.json', 'out.json.gz'])
+def test_only_an_earlier_output_is_replaced(trained, tmp_path, capsys, out):
+    truth, detections = scenes(range(9))
+    for entries in [], detections[:1], detections, detections:
+        run_main(argv := command(trained, tmp_path, truth, entries, out))
+    for own in detections, detections[:1], {'mine': 1}:
+        before = save(tmp_path / out, own).read_bytes()
+        assert 'so it stays' in refusal(capsys, *argv)
+        assert (tmp_path / out).read_bytes() == before
 
 
 def test_applying_needs_torch_and_numpy_alone(trained, tmp_path):

@@ -121,7 +121,7 @@ def test_useless_data_is_refused_before_anything_is_written(data, tmp_path, caps
         return refusal(capsys, *train_command(data, tmp_path / 'work', **files))
 
     detections = scenes(range(1, 141))[1]
-    fractions = [{**entry, 'bbox': [0.1, 0.1, 0.5, 0.5]} for entry in detections]
+    fractions = [{**entry, 'bbox': [280, 180, 5, 5]} for entry in detections]
     assert 'matches a box' in refused(detections=save(tmp_path / 'a.json', fractions))
     assert 'has no detection' in refused(detections=save(tmp_path / 'a.json', []))
     assert 'outfile_prefix' in refused(detections='out.pkl')

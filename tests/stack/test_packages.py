@@ -11,20 +11,21 @@ def pip_calls(monkeypatch):
     return calls
 
 
-def break_opencv(folder, monkeypatch, message):
+def break_opencv(folder, monkeypatch, message, library):
+    monkeypatch.setattr('ctypes.util.find_library', lambda _: library)
     (folder / 'cv2.py').write_text(f'raise ImportError({message!r})')
     monkeypatch.setenv('PYTHONPATH', str(folder))
 
 
 def test_opencv_without_libgl_becomes_headless(tmp_path, monkeypatch, pip_calls):
-    break_opencv(tmp_path, monkeypatch, 'libGL.so.1: cannot open shared object file')
+    break_opencv(tmp_path, monkeypatch, 'libGL.so.1: cannot open shared object file', None)
     packages.ensure_opencv()
     (call,) = pip_calls
     assert call.startswith('install --force-reinstall --no-deps opencv-python-headless')
 
 
 def test_opencv_with_another_fault_is_left_alone(tmp_path, monkeypatch, pip_calls):
-    break_opencv(tmp_path, monkeypatch, 'numpy.core.multiarray failed to import')
+    break_opencv(tmp_path, monkeypatch, 'numpy.core.multiarray failed to import', 'libGL.so.1')
     with pytest.raises(BuildError, match='multiarray'):
         packages.ensure_opencv()
     assert not pip_calls

@@ -17,14 +17,13 @@ from mmdet_asap.analysis.fps.table import Schedule, measure
 from mmdet_asap.analysis.inputs import Inputs
 from mmdet_asap.analysis.nms import peers
 from mmdet_asap.analysis.profiles import share_outside
-from mmdet_asap.analysis.report import Column, Report, Table, progress
+from mmdet_asap.analysis.report import Column, Report, Table, printable, progress
 from mmdet_asap.analysis.timed import LAYERS, TimedDetector
 from mmdet_asap.analysis.timed_mmdet import timed
 from mmdet_asap.analysis.timing import Call, finite, speed_up
 from mmdet_asap.errors import InputError
 from mmdet_asap.export.detector import ExportedDetector, runtimes_for
 from mmdet_asap.export.scoring import load_for_scoring
-from mmdet_asap.markdown import printable
 
 _PROFILED = 2  # images
 _PEERS = {'onnxruntime': 'ONNX Runtime', 'openvino': 'OpenVINO'}

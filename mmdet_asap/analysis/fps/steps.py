@@ -62,8 +62,7 @@ def _notes(ours: Detector, gamma: float | None) -> Iterator[str]:
     """What sets our steps apart from `accelerate` on the stock model."""
     if gamma is None and (own := gamma_of(ours.model)):
         yield f"Our steps keep the config's gamma of {own:g}. --gamma 0 gives stock's proposals."
-    for key in ('rescorer', 'final_score_thr'):
-        if configs.option(ours.cfg, key):
-            yield f"Our steps keep the config's {key}, which changes their mAP."
+    if configs.option(ours.cfg, 'rescorer'):
+        yield "Our steps keep the config's rescorer, which changes their mAP."
     if not any(map(configs.is_ours, ours.model.modules())):
         yield 'No head of this model can be accelerated, so that step runs stock code.'

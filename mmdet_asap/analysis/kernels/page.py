@@ -10,9 +10,8 @@ from pathlib import Path
 import torch
 
 import mmdet_asap
-from mmdet_asap.cache import cache_folder
-from mmdet_asap.files import replacing
-from mmdet_asap.markdown import escape
+from mmdet_asap.analysis.report import escape
+from mmdet_asap.files import cache_folder, replacing
 from mmdet_asap.ops.runtime import nvcc
 
 Row = dict[str, str]

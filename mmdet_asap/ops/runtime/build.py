@@ -16,9 +16,8 @@ from typing import Any
 
 import torch
 
-from ...cache import cache_folder
 from ...errors import BuildError, InputError
-from ...files import replacing, scratch_folder
+from ...files import cache_folder, replacing, scratch_folder
 from . import nvcc, toolchain
 from .toolchain import SOURCES, Recipe
 

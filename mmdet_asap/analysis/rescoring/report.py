@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_matrix
 
+from mmdet_asap.analysis.report import SOFTWARE, escape, printable
+from mmdet_asap.analysis.rescoring.figures import draw_changes, draw_cooccurrence
 from mmdet_asap.files import StrPath, refuse_foreign, replacing
-from mmdet_asap.markdown import escape, printable
 from mmdet_asap.rescoring.coco import Annotations, owners
-from mmdet_asap.rescoring.figures import draw_changes, draw_cooccurrence
 from mmdet_asap.rescoring.results import RescoredResults
 from mmdet_asap.rescoring.targets import find_overlaps, match_targets
 
@@ -47,12 +47,22 @@ def cosine_distances(before: np.ndarray, after: np.ndarray, starts: np.ndarray) 
     return 1 - np.divide(dot, norms, out=np.ones(len(dot)), where=norms > 0)
 
 
+def check_folder(folder: Path) -> None:
+    """Refuses a folder in which a report would replace a user's file."""
+    page, kind = folder / 'report.md', 'part of a rescoring report'
+    refuse_foreign(page, rf'\A{_TITLE}\n\n(Rescored|Kept the original scores of) [\d,]+ de', kind)
+    refuse_foreign(folder / 'report.json', r'\n "most_changed": \[.*\n "most_changed_few": ', kind)
+    shown = page.read_bytes() if page.is_file() else b''
+    for name in FILES[2:]:
+        # Release 0.1's pictures have only matplotlib's name, and are known by its page.
+        makers = 'mmdet-asap|Matplotlib' if f']({name})'.encode() in shown else 'mmdet-asap'
+        refuse_foreign(folder / name, rf'Software\0({makers})', kind)
+
+
 def write_report(
     results: RescoredResults, folder: StrPath, image_root: StrPath | None, top: int
 ) -> str:
     """Write `FILES`, but for figures with nothing to show, and return the text of the tables."""
-    for name, mark in ('report.md', _TITLE), ('report.json', '"most_changed_few"'):
-        refuse_foreign(Path(folder, name), mark, 'a rescoring report')
     truth, numbers, figures = results.truth, {}, {}
     lines = results.summary()
     if truth.has_labels:
@@ -90,7 +100,7 @@ def write_report(
         for name, text in texts.items():
             stack.enter_context(replacing(Path(folder, name))).write_text(f'{text}\n', 'utf-8')
         for name, figure in figures.items():
-            figure.savefig(stack.enter_context(replacing(Path(folder, name))))
+            figure.savefig(stack.enter_context(replacing(Path(folder, name))), metadata=SOFTWARE)
     return '\n'.join([*map(printable, lines), *_table(numbers.get('classes'), printable)])
 
 

@@ -1,0 +1,1 @@
+"""`rescore report`: what a rescorer changes, in tables and figures."""
