@@ -98,7 +98,7 @@ def graph_of(cfg):
     for key, weight in own.items():
         if key in known and known[key].shape == weight.shape:
             weight.copy_(known[key])
-        elif weight.ndim > 1:
+        elif weight.ndim > 1 and weight.is_floating_point():
             torch.nn.init.kaiming_uniform_(weight, a=5**0.5)
     return graph
 
