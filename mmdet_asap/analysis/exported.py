@@ -201,4 +201,4 @@ def _count_same(found: Found, expected: Found, picture: np.ndarray) -> tuple[int
 
 
 def _is_same_mask(mask: np.ndarray, expected: np.ndarray) -> bool:
-    return np.count_nonzero(mask != expected) <= 1 + _MASK_ERROR * np.count_nonzero(expected)
+    return bool(np.count_nonzero(mask != expected) <= 1 + _MASK_ERROR * np.count_nonzero(expected))

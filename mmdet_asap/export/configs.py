@@ -26,7 +26,7 @@ def describe(graph: Graph, rule: ResizeRule, classes: list[str]) -> Metadata:
         classes,
         rule,
         mask_threshold=graph.heads.masks and graph.heads.masks.threshold,
-        final_score_thr=graph.rows and graph.rows.score_thr,
+        final_score_thr=graph.rows.score_thr if graph.rows else None,
         takes_original_sizes=graph.rescorer is not None and rule.pad_value is not None,
     )
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import textwrap
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ class Metadata:
     classes: list[str]
     resize: ResizeRule
     mask_threshold: float | None = None  # None: the file gives no masks
-    final_score_thr: float | list[float] | None = None  # which the graph applies
+    final_score_thr: float | Sequence[float] | None = None  # which the graph applies
     takes_original_sizes: bool = False
     batch_size: int | None = None  # the only one that the graph takes. None: any
     format_version: int = FORMAT_VERSION  # 1 lacks the three fields above
@@ -67,7 +68,7 @@ def format_1_has_final_score_thr(detector: Any) -> bool:
         return False
     nodes = [own for own in onnx.load(detector.path).graph.node if own.name.startswith(OUTSIDE)]
     kinds = {name: node.op_type for node in nodes for name in node.output}
-    calls = [[node.op_type, *map(kinds.get, node.input)] for node in nodes]
+    calls = [[node.op_type, *(kinds.get(name, '') for name in node.input)] for node in nodes]
     return ['And', 'Less', 'Greater'] in calls
 
 
