@@ -5,6 +5,7 @@ Names load on first use, so that this package imports before torch and mmcv are 
 
 import importlib
 import logging
+import sys
 from typing import Any
 
 __version__ = '0.2.0'
@@ -15,17 +16,35 @@ _HOMES = {
     'ASAPRPNHead': 'models',
     'accelerate': 'acceleration',
     'accelerated': 'models',
+    'attach_rescorer': 'acceleration',
+    'attach_thresholds': 'acceleration',
+    'explain': 'acceleration',
     'ASAPHook': 'engine.hooks',
     'MaxPoolNMS': 'models',
     'merge_results_by_nms': 'hosts.mmdet.tiles',
-    'two_scale': 'models.two_scale',
+    'two_scale': 'models.registered',
 }
 _PACKAGES = 'demo', 'errors', 'export', 'ops', 'rescoring', 'stages'
+
+
+class _OldModules:
+    """Comes last among Python's finders, so it is asked only for modules that do not exist."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
+        if name.startswith(f'{__name__}.') and name != f'{__name__}.migrations':
+            return importlib.import_module(f'{__name__}.migrations').find_spec(name)
+        return None
+
+
+sys.meta_path.append(_OldModules)
 
 
 def __getattr__(name: str) -> Any:
     if name in _PACKAGES:
         return importlib.import_module(f'{__name__}.{name}')
+    if name == '_new_module':  # which pickled models name
+        return importlib.import_module(f'{__name__}.hosts.swap').new_module
     if name not in _HOMES:
         raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
     try:

@@ -1,15 +1,10 @@
-"""Errors that a user can cure. Each message is one line: the cause, then the cure."""
+"""Errors that a user can act on. Each message is one line: the cause, then what to do."""
 
 from collections.abc import Iterator
 
 
 class ASAPError(Exception):
     """The command line prints these without a traceback."""
-
-    @property
-    def cause(self) -> str:
-        """The message without its cure, which may not suit another caller."""
-        return str(self).rsplit(': ', 1)[0]
 
 
 class InputError(ASAPError, ValueError):
@@ -20,8 +15,12 @@ class BuildError(ASAPError, RuntimeError):
     """A part of the stack is missing, or does not compile."""
 
 
+class Unsupported(ASAPError):
+    """A part of a model must run its framework's own code. The user has made no mistake."""
+
+
 def chain(error: BaseException | None) -> Iterator[BaseException]:
-    """`error`, then each error during whose handling the one before was raised."""
+    """Yields `error`, then each error during whose handling the one before was raised."""
     while error:
         yield error
         error = error.__context__

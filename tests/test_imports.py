@@ -9,7 +9,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / 'mmdet_asap'
 # The names of one layer do not import each other.
 LAYERS = [
-    ['__main__'],
+    ['__main__', 'migrations'],
     ['cli'],
     ['demo'],
     ['thresholds'],
@@ -20,10 +20,10 @@ LAYERS = [
     ['models'],
     ['acceleration'],
     ['hosts'],
-    ['rescoring'],
+    ['layers', 'rescoring'],
     ['stages', 'coco'],
     ['ops'],
-    ['files', 'lineage', 'exits', 'shipped', 'log'],
+    ['files', 'exits', 'shipped'],
     ['errors'],
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
@@ -48,7 +48,7 @@ def imports(module, source):
 
 def faults(module, source):
     own = module.partition('.')[0]
-    has_no_host = own in ('ops', 'stages', 'coco', 'acceleration') or (
+    has_no_host = own in ('ops', 'stages', 'layers', 'coco', 'acceleration') or (
         own == 'hosts' and module.split('.')[1] not in FRAMEWORKS
     )
     for name in imports(module, source):
@@ -73,7 +73,7 @@ def test_no_import_points_up_or_reaches_a_framework_from_below():
         ('ops.runtime.build', 'def f():\n    from ...stages import propose'),
         ('hosts.swap', 'import mmdet'),
         ('hosts.mmdet.rpn', 'from mmdet_asap import models'),
-        ('files', 'from . import log'),
+        ('files', 'from . import ops'),
     ],
 )
 def test_a_wrong_import_is_noticed(module, source):

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 import mmdet
 import torch
-from mmdet.models import BaseRoIExtractor
+from mmdet.models import BaseRoIExtractor, FCNMaskHead
 from mmdet.models.dense_heads import CentripetalHead, CornerHead, GuidedAnchorHead, SSDHead
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
@@ -37,11 +37,25 @@ from mmdet_asap.analysis.roi_parity import gives_stock_results
 from mmdet_asap.engine.configs import sections
 from mmdet_asap.errors import InputError
 from mmdet_asap.files import check_output, replacing
-from mmdet_asap.hosts.mmdet.heads import Outcome, accelerate_heads, with_test_cfg
-from mmdet_asap.hosts.mmdet.roi_parts import ROI_PARTS, accelerate_roi_parts
+from mmdet_asap.hosts.mmdet.table import accelerate_stages, with_test_cfg
+from mmdet_asap.hosts.swap import stock_class
+from mmdet_asap.hosts.table import Row
 
 STOCK = Path(mmdet.__file__).parent / '.mim'
 IMAGE_SIZE = (384, 384)  # the least that every neck and head takes
+ROI_PARTS = BaseRoIExtractor, FCNMaskHead
+
+
+class Outcome(NamedTuple):
+    path: str
+    head: str
+    extent: str
+    reason: str
+
+    @classmethod
+    def of(cls, row: Row) -> 'Outcome':
+        extents = {row.stage: 'whole', 'NMS': 'nms', 'RoIAlign layers': 'layers', '': 'stock'}
+        return cls(row.path, row.kind, extents[row.ours], row.reason)
 
 
 class Entry(NamedTuple):
@@ -51,6 +65,7 @@ class Entry(NamedTuple):
     outcomes: Sequence[Outcome] = ()
     failure: str = ''  # why it does not build
     roi_parts: Sequence[tuple[Outcome, bool]] = ()  # each with whether it gives stock's results
+    classes: Sequence[str] = ()
 
     @property
     def verdict(self) -> str:
@@ -93,6 +108,7 @@ def without_weights() -> Iterator[None]:
         hook.remove()
 
 
+@torch.no_grad()
 def survey(name: str) -> Entry | None:
     """None for a file that holds no model."""
     try:
@@ -104,13 +120,32 @@ def survey(name: str) -> Entry | None:
     except Exception as error:
         cause = f'{type(error).__name__}: {error}'.replace(str(STOCK), '.')
         return Entry(name, failure=textwrap.shorten(cause, 130))
-    outcomes = accelerate_heads(model)
+    stock = stock_roi_parts(model)
+    heads, roi_parts = [], []
+    for outcome in map(Outcome.of, accelerate_stages(model)):
+        if outcome.path not in stock:
+            heads.append(outcome)
+        else:
+            arguments = model.get_submodule(outcome.path), *stock[outcome.path]
+            roi_parts.append(
+                (outcome, outcome.extent == 'stock' or gives_stock_results(*arguments))
+            )
     has_rpn = any('rpn_head' in path for path, _ in model.named_modules())
-    return Entry(name, type(model).__name__, has_rpn, outcomes, '', list(check_roi_parts(model)))
+    return Entry(name, type(model).__name__, has_rpn, heads, '', roi_parts, layer_classes(model))
 
 
-@torch.no_grad()
-def check_roi_parts(model: nn.Module) -> Iterator[tuple[Outcome, bool]]:
+def layer_classes(model: nn.Module) -> list[str]:
+    """Returns the names of the framework's classes that are in the backbone, neck and heads."""
+    kinds = {stock_class(module) for module in model.modules()}
+    return sorted(
+        kind.__name__
+        for kind in kinds
+        if kind.__module__.startswith(('mmdet.', 'mmcv.')) and '.losses.' not in kind.__module__
+    )
+
+
+def stock_roi_parts(model: nn.Module) -> dict[str, tuple[nn.Module, Any]]:
+    """Returns a copy of each RoI extractor and mask head by its path, with its test config."""
     stock = {}
     for path, part, cfg in with_test_cfg(model):
         if isinstance(part, BaseRoIExtractor):  # pasting masks needs no weights, but pooling may
@@ -118,9 +153,7 @@ def check_roi_parts(model: nn.Module) -> Iterator[tuple[Outcome, bool]]:
                 weight.normal_(std=0.01)
         if isinstance(part, ROI_PARTS):
             stock[path] = copy.deepcopy(part.eval()), cfg
-    for outcome in accelerate_roi_parts(model):
-        ours = model.get_submodule(outcome.path)
-        yield outcome, outcome.extent == 'stock' or gives_stock_results(ours, *stock[outcome.path])
+    return stock
 
 
 @functools.cache
@@ -161,7 +194,7 @@ def compare(name: str) -> tuple[int, bool] | None:
         if 'implementation for device cpu not found' in str(error):
             return None
         raise
-    accelerate_heads(model)
+    accelerate_stages(model)
     ours = model.predict(image, [copy.deepcopy(sample)])[0].pred_instances
     return len(stock), are_equal(stock, ours)
 

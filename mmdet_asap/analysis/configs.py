@@ -12,7 +12,7 @@ import mmdet_asap
 from mmdet_asap.engine.configs import sections
 from mmdet_asap.errors import InputError
 from mmdet_asap.hosts.mmdet.extra_options import drop_extra_options, needs_our_code
-from mmdet_asap.hosts.mmdet.methods import greedy_config, needs_our_stage
+from mmdet_asap.hosts.mmdet.rpn import greedy_config, needs_our_stage
 
 HOOK_KEYS = ('default_hooks', 'custom_hooks')
 

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mmdet_asap.analysis.detectors import Detector
-from mmdet_asap.hosts.mmdet.gamma import set_gamma
-from mmdet_asap.hosts.mmdet.methods import build_method, needs_our_stage
-from mmdet_asap.hosts.mmdet.rpn import RPNMixin
+from mmdet_asap.hosts.mmdet.rpn import RPNMixin, build_method, needs_our_stage, set_gamma
 from mmdet_asap.stages import ASAPNMS
 
 

@@ -14,11 +14,9 @@ from mmdet_asap.analysis.configs import kind_of
 from mmdet_asap.analysis.detectors import Detector
 from mmdet_asap.analysis.heads import find_heads
 from mmdet_asap.analysis.timing import Call
-from mmdet_asap.errors import InputError
-from mmdet_asap.hosts.mmdet import settings_of
-from mmdet_asap.hosts.mmdet.gamma import asap_config
-from mmdet_asap.hosts.mmdet.heads import accelerate_heads
-from mmdet_asap.hosts.mmdet.methods import needs_our_stage
+from mmdet_asap.errors import InputError, Unsupported
+from mmdet_asap.hosts.mmdet.rpn import asap_config, needs_our_stage
+from mmdet_asap.hosts.mmdet.table import accelerate_stages, settings_of
 from mmdet_asap.stages import ProposalSettings, proposal_work
 
 Maps = Sequence[Sequence[Tensor]]  # a head's outputs, each with a map for each level
@@ -84,12 +82,12 @@ class ProposalStage:
         self.cfg = self.stock.test_cfg
         try:
             self.iou_threshold = settings_of(self.stock, self.cfg).iou_threshold
-        except InputError as error:
+        except Unsupported as error:
             raise InputError(
                 f"{detector.name}'s proposals cannot be accelerated. {error}"
             ) from None
         self._ours = copy.copy(self.stock)
-        accelerate_heads(self._ours)
+        accelerate_stages(self._ours)
         self._heads: dict[Setting, Any] = {}
 
     def head(self, setting: Setting) -> Any:

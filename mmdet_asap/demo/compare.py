@@ -23,7 +23,7 @@ from mmdet_asap.analysis.inputs import Inputs
 from mmdet_asap.analysis.timed import STAGES, TimedDetector, take_turns, warm_up
 from mmdet_asap.analysis.timed_mmdet import timed
 from mmdet_asap.files import replacing
-from mmdet_asap.hosts.mmdet.gamma import set_gamma
+from mmdet_asap.hosts.mmdet.rpn import set_gamma
 
 MIN_SCORE = 0.5
 SCENES = 2

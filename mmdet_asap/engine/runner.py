@@ -11,7 +11,7 @@ from mmengine.device import get_device
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmdet_asap.acceleration import accelerate
+from mmdet_asap.acceleration import accelerate, attach_thresholds, follow_merges
 from mmdet_asap.engine.annotations import check_annotations
 from mmdet_asap.engine.checkpoints import fit_weights, unwrapped, use_safe_loaders
 from mmdet_asap.engine.configs import sections
@@ -19,8 +19,6 @@ from mmdet_asap.engine.distributed import start_ranks
 from mmdet_asap.errors import BuildError, InputError
 from mmdet_asap.hosts.mmdet.extra_options import needs_our_code
 from mmdet_asap.hosts.swap import stock_class
-from mmdet_asap.rescoring import attach_thresholds
-from mmdet_asap.rescoring.detector import rescore_after_merge
 from mmdet_asap.stack.packages import mmcv_fault
 
 _CLASSIFYING_HEAD = re.compile(r'(roi_head\.)?(bbox|mask)_head(\.\d+)?')
@@ -108,7 +106,7 @@ def build_runner(cfg: Config, output_check: Hook, *, fine_tuning: bool = False) 
     if any(part.get('final_score_thr') is not None for part in sections(cfg)):
         runner.register_hook(AllDetectionsHook())
     check_annotations(runner)
-    rescore_after_merge(runner.model)
+    follow_merges(runner.model)
     if needs_our_code(cfg.model.get('tta_cfg') if isinstance(cfg.model, dict) else None):
         accelerate(runner.model)  # `accelerated` covers only the detector inside
     fault = mmcv_fault(get_device())

@@ -8,82 +8,85 @@ from mmdet import models
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from torch import nn
 
-from ..errors import InputError
-from ..hosts.mixin import StageMixin, check_stock_methods
-from ..hosts.mmdet import settings_of
+from ..errors import InputError, Unsupported
 from ..hosts.mmdet.mmcv_ops import GuardedOp, GuardedTOODHead
-from ..hosts.mmdet.roi_parts import ROI_PARTS
+from ..hosts.mmdet.table import settings_of
+from ..hosts.mmdet.two_scale import TwoScaleMixin
+from ..hosts.stage import StageMixin, has_stock_methods
 from ..hosts.swap import stock_class
 from ..stages import DeltaCoder, DenseSettings
 from ..stages.dense import coding_of
 
-_CURE = 'Export covers Faster, Mask and Cascade R-CNN, and dense heads such as RetinaNet and YOLOX.'
+_HINT = 'Export covers Faster, Mask and Cascade R-CNN, and dense heads such as RetinaNet and YOLOX.'
 _ROI_METHODS = 'predict', 'predict_bbox', 'predict_mask', '_bbox_forward', '_mask_forward'
 
 
 @contextmanager
-def naming(part: Any) -> Iterator[None]:
+def _naming(part: Any) -> Iterator[None]:
     try:
         yield
-    except InputError as error:
+    except Unsupported as error:
         name = stock_class(part).__name__
-        raise InputError(f'{name} cannot be exported, as {error.cause}. {_CURE}') from None
+        raise InputError(f'{name} cannot be exported, as {error} {_HINT}') from None
+
+
+def _check_methods(part: Any, stock: type, *names: str) -> None:
+    for name in names:
+        if not has_stock_methods(part, stock, [name]):
+            raise Unsupported(f"its {name}() is not {stock.__name__}'s, and cannot be traced.")
 
 
 def check_detector(model: Any) -> None:
-    """`model` is accelerated."""
-    with naming(model):
-        kinds = models.SingleStageDetector, models.TwoStageDetector
-        kind = next((kind for kind in kinds if isinstance(model, kind)), None)
-        if kind is None or stock_class(model).predict is not kind.predict:  # type: ignore[attr-defined]
-            raise InputError('it predicts its own way')
-        if kind is models.TwoStageDetector and not model.with_rpn:
-            raise InputError('it has no RPN')
-        if kind is models.TwoStageDetector and not isinstance(model.rpn_head, models.RPNHead):
-            raise InputError(f'its proposals come from a {stock_class(model.rpn_head).__name__}')
+    """Checks an accelerated detector, but for its heads."""
+    with _naming(model):
+        has_two_stages = isinstance(model, models.TwoStageDetector)
+        kind = models.TwoStageDetector if has_two_stages else models.SingleStageDetector
+        _check_methods(model, kind, 'predict')
+        if isinstance(model, TwoScaleMixin):
+            raise Unsupported('it predicts at two scales.')
+        if has_two_stages and not model.with_rpn:
+            raise Unsupported('it has no RPN.')
+        if has_two_stages and not isinstance(model.rpn_head, models.RPNHead):
+            raise Unsupported(f'its proposals come from a {stock_class(model.rpn_head).__name__}.')
         if isinstance(getattr(model, 'bbox_head', None), models.RPNHead):
-            raise InputError('it gives proposals alone')
+            raise Unsupported('it gives proposals alone.')
         for path, module in model.named_modules():
-            is_op = isinstance(module, GuardedOp | GuardedTOODHead)
-            if is_op and not isinstance(module, ROI_PARTS) and not _is_spared(path):
-                raise InputError(f"its {path} ({stock_class(module).__name__}) uses mmcv's ops")
-    with naming(model.data_preprocessor):
-        if not isinstance(model.data_preprocessor, models.DetDataPreprocessor):
-            raise InputError('it is no DetDataPreprocessor')
-        check_stock_methods(model.data_preprocessor, models.DetDataPreprocessor, ['forward'])
+            if isinstance(module, GuardedOp | GuardedTOODHead) and not _is_spared(path, module):
+                raise Unsupported(f"its {path} ({stock_class(module).__name__}) uses mmcv's ops.")
+    with _naming(model.data_preprocessor):
+        _check_methods(model.data_preprocessor, models.DetDataPreprocessor, 'forward')
 
 
-def _is_spared(path: str) -> bool:
-    """Losses never run, and RoI layers are their extractor's affair."""
-    return any(name.startswith(('loss', 'roi_layers')) for name in path.split('.'))
+def _is_spared(path: str, module: nn.Module) -> bool:
+    """Losses never run, and an RoI extractor is checked with its head."""
+    is_inside = any(name.startswith(('loss', 'roi_layers')) for name in path.split('.'))
+    return is_inside or isinstance(module, models.BaseRoIExtractor)
 
 
 def check_roi_head(head: nn.Module) -> None:
-    with naming(head):
-        cascade = isinstance(head, models.CascadeRoIHead)
-        stock = models.CascadeRoIHead if cascade else models.StandardRoIHead
-        check_stock_methods(head, stock, (*_ROI_METHODS, '_refine_roi'))
+    with _naming(head):
+        is_cascade = isinstance(head, models.CascadeRoIHead)
+        stock = models.CascadeRoIHead if is_cascade else models.StandardRoIHead
+        _check_methods(head, stock, *_ROI_METHODS, '_refine_roi')
     for part in head.modules():
         if isinstance(part, models.BaseRoIExtractor):
             stage_settings(part, None)
 
 
 def stage_settings(part: Any, cfg: Any) -> Any:
-    """The settings of a part whose whole work is one of our ops."""
-    with naming(part):
+    """Returns the settings of a part whose whole work is one of our ops."""
+    with _naming(part):
         if isinstance(part, BaseDenseHead):
-            check_stock_methods(part, BaseDenseHead, ['predict'])
-        if isinstance(part, ROI_PARTS) and not isinstance(part, StageMixin):
-            raise InputError("it runs MMDetection's own code")
+            _check_methods(part, BaseDenseHead, 'predict')
         if isinstance(part, models.BBoxHead):
-            check_stock_methods(part, models.BBoxHead, ['regress_by_class'])
+            _check_methods(part, models.BBoxHead, 'regress_by_class')
         settings = settings_of(part, cfg)
         if not isinstance(part, StageMixin):
-            raise InputError('it decodes boxes its own way')
+            raise Unsupported("it runs MMDetection's own code.")
         if (rule := getattr(settings, 'nms', None)) and rule.is_for_tiles:
-            raise InputError('its nms has the options overlap or merge')
+            raise Unsupported('its nms has the options overlap or merge.')
         coder = getattr(settings, 'coder', DeltaCoder())
-        dense = isinstance(settings, DenseSettings)
-        if coding_of(settings) is None if dense else type(coder) is not DeltaCoder:
-            raise InputError(f'no op decodes its {type(vars(part)["bbox_coder"]).__name__}')
+        is_dense = isinstance(settings, DenseSettings)
+        if coding_of(settings) is None if is_dense else type(coder) is not DeltaCoder:
+            raise Unsupported(f'no op decodes its {type(vars(part)["bbox_coder"]).__name__}.')
         return settings

@@ -6,24 +6,24 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..rescoring.attached import Attached
+from ..hosts.final_scores import ScoredDetector
 from ..rescoring.batches import Batch
+from ..rescoring.final_scores import FinalScores
 from ..stages import Detections
 
 
 class PaddedRescorer(nn.Module):
-    def __init__(self, attached: Attached) -> None:
+    def __init__(self, network: Any, labels: Any) -> None:
         super().__init__()
-        self.network = attached.rescorer.network
-        self.own_labels = torch.tensor(attached.labels)
+        self.network, self.own_labels = network, torch.tensor(labels)
 
     @classmethod
     def of(cls, model: Any, limit: int | None) -> 'PaddedRescorer | None':
-        """None if the model keeps its own scores."""
-        attached = vars(model).get('predict')
-        if not isinstance(attached, Attached) or not attached.rescores:
+        """Returns None if the model keeps its own scores."""
+        step = model.final_step() if isinstance(model, ScoredDetector) else None
+        if not (step and step.rescorer and step.rescores):
             return None
-        network = attached.rescorer.network
+        network = step.rescorer.network
         if 'padded_logits' not in vars(type(network)):
             raise InputError(
                 f'{type(network).__name__} cannot be exported. Give it a padded_logits method.'
@@ -33,10 +33,10 @@ class PaddedRescorer(nn.Module):
                 'A rescorer cannot be exported behind a head that has no max_per_img. Set one if '
                 'the head reads it, or leave the rescorer out.'
             )
-        return cls(attached)
+        return cls(network, step.labels())
 
     def forward(self, found: Detections, sizes: Tensor) -> Tensor:
-        """(B, K) new scores. `sizes` are the original (B, 2) widths and heights."""
+        """Returns (B, K) new scores. `sizes` are the original (B, 2) widths and heights."""
         low, high = found.boxes.chunk(2, dim=2)
         boxes = torch.cat([low, (high - low).clamp(min=0)], 2) / sizes.repeat(1, 2)[:, None]
         labels = self.own_labels[found.labels.clamp(min=0)]
@@ -47,16 +47,15 @@ class PaddedRescorer(nn.Module):
 
 
 class PaddedRows:
-    """`Attached.rows` for a padded batch."""
+    """The thresholds and the sorting of `FinalScores`, for a padded batch."""
 
-    def __init__(self, attached: Attached) -> None:
-        self.sort = attached.sort and attached.rescores  # a head's own scores are in order
-        self.score_thr = attached.score_thr
+    def __init__(self, step: FinalScores) -> None:
+        self.sort, self.score_thr = step.sorts, step.floors()
 
     @classmethod
     def of(cls, model: Any) -> 'PaddedRows | None':
-        attached = vars(model).get('predict')
-        return cls(attached) if isinstance(attached, Attached) and attached.picks_rows else None
+        step = model.final_step() if isinstance(model, ScoredDetector) else None
+        return cls(step) if step and (step.sorts or step.thresholds is not None) else None
 
     def pick(self, found: Detections, *masks: Tensor) -> tuple[Tensor, ...]:
         boxes, scores, labels, counts = found

@@ -17,7 +17,7 @@ from mmdet_asap.rescoring.coco import Annotations, Detections
 
 FORMAT_VERSION = 1
 _DETECTIONS_PER_BATCH = 4096
-_CURE = 'Give the rescorer.pth that `mmdet-asap rescore train` wrote.'
+_HINT = 'Give the rescorer.pth that `mmdet-asap rescore train` wrote.'
 
 
 @dataclass
@@ -29,9 +29,10 @@ class Rescorer:
     validation: dict[str, float]  # AP 'before' and 'after', and the 'epoch' chosen
     keep_scores: bool  # validation showed no gain
 
-    def save(self, path: StrPath) -> None:
+    def content(self) -> dict[str, Any]:
+        """Returns what its file holds."""
         detected = set(self.detected)
-        content = {
+        return {
             'format_version': FORMAT_VERSION,
             'settings': self.settings,
             'state_dict': {key: value.cpu() for key, value in self.network.state_dict().items()},
@@ -42,12 +43,17 @@ class Rescorer:
             'validation': self.validation,
             'keep_scores': self.keep_scores,
         }
+
+    def save(self, path: StrPath) -> None:
         with replacing(path) as scratch, open(scratch, 'wb') as stream:
-            torch.save(content, stream)
+            torch.save(self.content(), stream)
 
     @classmethod
     def load(cls, path: StrPath) -> 'Rescorer':
-        content = _read(path)
+        return cls.from_content(_read(path), path)
+
+    @classmethod
+    def from_content(cls, content: dict[str, Any], path: StrPath) -> 'Rescorer':
         try:
             # Drawing first weights must not move the seed of a detector that is being trained.
             with torch.random.fork_rng(devices=[]):
@@ -64,12 +70,12 @@ class Rescorer:
         except InputError as error:
             raise InputError(f'{path}: {error}') from None
         except (LookupError, TypeError, ValueError, RuntimeError):
-            raise InputError(f'{path} lacks parts of a rescorer. {_CURE}') from None
+            raise InputError(f'{path} lacks parts of a rescorer. {_HINT}') from None
         if len(rescorer.categories) != rescorer.settings.get('num_classes'):
-            raise InputError(f'{path} has other categories than its weights. {_CURE}')
+            raise InputError(f'{path} has other categories than its weights. {_HINT}')
         # Training that diverged shows no gain, so those weights are never used.
         if not (rescorer.keep_scores or all(w.isfinite().all() for w in network.parameters())):
-            raise InputError(f'{path} has weights that are not finite. {_CURE}')
+            raise InputError(f'{path} has weights that are not finite. {_HINT}')
         return rescorer
 
     def score_batch(self, batch: Batch) -> np.ndarray:
@@ -94,7 +100,7 @@ def _read(path: StrPath) -> dict[str, Any]:
         stream = open(os.path.expanduser(path), 'rb')
     except (OSError, TypeError) as error:
         cause = getattr(error, 'strerror', 'it is no path')
-        raise InputError(f'Cannot read {path}: {cause}. {_CURE}') from None
+        raise InputError(f'Cannot read {path}: {cause}. {_HINT}') from None
     with stream:
         try:
             verify_checksums(stream.name)
@@ -103,7 +109,7 @@ def _read(path: StrPath) -> dict[str, Any]:
         except Exception:  # A damaged pickle can raise anything.
             version = None
     if not isinstance(version, int):
-        raise InputError(f'{path} is not a rescorer, or is damaged. {_CURE}')
+        raise InputError(f'{path} is not a rescorer, or is damaged. {_HINT}')
     if version != FORMAT_VERSION:
         raise InputError(
             f'{path} has format version {version}, and this release reads {FORMAT_VERSION}. '

@@ -92,10 +92,13 @@ def report_thresholds(
     if unlisted:
         notes.append(f'Left out {unlisted:,} detections: {annotations} lacks their images.')
     print(*map(printable, notes), f'Wrote {numbers} and {picture}.', sep='\n')
-    print("\nThe list is in the table's order, which must be that of metainfo.classes (--classes).")
-    print("Paste this at the end of a config whose model has type='mmdet_asap.accelerated':")
+    print("\nPaste this at the end of a config whose model has type='mmdet_asap.accelerated':")
+    # Of two categories with one name, the one with objects comes last.
+    rows.sort(key=lambda row: row['objects'] > 0)
+    by_name = dict.fromkeys(categories[label][1] for label in labels)
+    by_name |= {row['name']: row['threshold'] for row in rows}
     # A plain second `model = dict(...)` in one file would drop the first.
-    print(f"model = dict(locals().get('model', {{}}), final_score_thr={values})")
+    print(f"model = dict(locals().get('model', {{}}), final_score_thr={by_name!a})")
 
 
 def _labels_of(names: Sequence[str] | None, truth: Annotations) -> list[int]:

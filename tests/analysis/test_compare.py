@@ -23,7 +23,7 @@ from mmdet_asap.analysis.fps.table import Schedule
 from mmdet_asap.analysis.report import Report
 from mmdet_asap.analysis.timed import TimedDetector
 from mmdet_asap.engine.configs import load_config
-from mmdet_asap.hosts import network
+from mmdet_asap.layers import bf16
 from tests.analysis.benchmarks import benchmark, changed, child_config, demo
 
 ONE = ['--max-iter', 1, '--num-warmup', 0]
@@ -53,7 +53,7 @@ def test_each_step_runs_its_own_model_once_an_image_in_turn(tmp_path, monkeypatc
         FUSED: (True, False, False, torch.float32),
         ACCELERATED: (False, True, False, torch.float32),
         FP32: (False, True, True, torch.float32),
-        **({BF16: (False, True, True, torch.bfloat16)} if network.has_bf16('cpu') else {}),
+        **({BF16: (False, True, True, torch.bfloat16)} if bf16.has_bf16('cpu') else {}),
     }
     turn = list(expected.values())
     assert seen == [*turn, *turn, *turn[1:], turn[0]]  # One pass warms up.
@@ -94,12 +94,12 @@ def test_the_pasted_lines_give_the_step_that_was_measured(tmp_path, monkeypatch,
 
 
 def test_steps_that_cannot_be_measured_are_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(network, 'has_bf16', lambda _: False)
+    monkeypatch.setattr(bf16, 'has_bf16', lambda _: False)
     monkeypatch.setattr('mmdet_asap.analysis.detectors.fuse_conv_bn', len)
     result = benchmark('fps', tmp_path, demo('retinanet'), '--compare', *ONE)
     assert list(steps_of(result)) == ['stock', 'accelerated', FP32.name]
-    *_, fused, bf16 = result['tables']['steps']['notes']
-    assert 'fuse_conv_bn fails' in fused and 'no bf16 instructions' in bf16
+    *_, fused, lacking = result['tables']['steps']['notes']
+    assert 'fuse_conv_bn fails' in fused and 'no bf16 instructions' in lacking
 
 
 def test_masks_and_their_pooling_are_stages_of_their_own(tmp_path):

@@ -68,7 +68,8 @@ def test_the_printed_line_ends_a_config_and_keeps_its_model(capsys):
     result = choose(*scenes(range(1, 30)))
     line = capsys.readouterr().out.splitlines()[-1]
     Path('mine.py').write_text(f"model = dict(base_type='RetinaNet')\n{line}\n")
-    expected = dict(base_type='RetinaNet', final_score_thr=result['final_score_thr'])
+    by_name = {row['name']: row['threshold'] for row in result['classes']}
+    expected = dict(base_type='RetinaNet', final_score_thr=by_name)
     assert Config.fromfile('mine.py').model == expected
     assert Path('work_dirs/thresholds/thresholds.png').read_bytes().startswith(b'\x89PNG')
 

@@ -9,10 +9,11 @@ from mmdet.apis import init_detector
 from mmdet.structures import DetDataSample
 from mmengine import Config
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten
 
 import mmdet_asap
 from mmdet_asap.demo.scenes import draw_scene
-from mmdet_asap.hosts.network import has_bf16
+from mmdet_asap.layers.bf16 import has_bf16
 
 needs_bf16 = pytest.mark.skipif(not has_bf16('cpu'), reason='this CPU has no bf16')
 PRECISIONS = ['fp32', pytest.param('bf16', marks=needs_bf16)]
@@ -81,7 +82,7 @@ class Calls(TorchDispatchMode):
         return super().__enter__()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        tensors = [value for value in args if isinstance(value, torch.Tensor)]
+        tensors = [v for v in tree_flatten((args, kwargs))[0] if isinstance(v, torch.Tensor)]
         self.calls.append((str(op), tensors))
         return op(*args, **(kwargs or {}))
 

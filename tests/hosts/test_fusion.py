@@ -1,7 +1,10 @@
 """The fused layers, against the layers that they stand for."""
 
 import copy
+import mmap
+import weakref
 
+import mmcv.ops
 import pytest
 import torch
 from mmcv.cnn import ConvModule
@@ -9,11 +12,10 @@ from mmdet.models import FPN, ResNet, ResNeXt
 from mmdet.models.layers import FrozenBatchNorm2d
 from torch import nn
 
-from mmdet_asap.hosts.mmdet.blocks import BLOCKS
-from mmdet_asap.hosts.mmdet.mmcv_ops import guard_mmcv_ops
-from mmdet_asap.hosts.network import pages
-from mmdet_asap.hosts.network.fusion import FusedResidual, Unit, fuse_blocks
-from mmdet_asap.hosts.network.parts import PartPlan, prepare_part, stock_layers
+from mmdet_asap.hosts.layers import detector_call, pack
+from mmdet_asap.hosts.mmdet.layers import MMDetLayers
+from mmdet_asap.hosts.mmdet.table import accelerate_stages
+from mmdet_asap.layers import tensors
 from tests.hosts.small_models import PRECISIONS, Calls
 
 BN, GN = dict(type='BN'), dict(type='GN', num_groups=2)
@@ -43,12 +45,12 @@ def chain(*layers, **options):
 def pair(stock, precision='fp32'):
     """The module with random norms, and a prepared copy."""
     for name, value in stock.state_dict().items():
-        if value.dim() == 1:
+        if value.dim() == 1 and not value.is_meta:
             value.uniform_(0.5, 1) if name.endswith(('var', 'weight')) else value.normal_(0, 0.2)
     stock.eval()
     fast = copy.deepcopy(stock)
-    fuse_blocks(fast, BLOCKS)
-    prepare_part(fast, PartPlan(precision))
+    accelerate_stages(fast)  # which guards mmcv's ops
+    pack('backbone', fast, MMDetLayers, precision)
     return stock, fast
 
 
@@ -71,7 +73,7 @@ def seed():
 @pytest.fixture(params=['small maps', 'large maps'])
 def either_memory(request, monkeypatch):
     if request.param == 'large maps':
-        monkeypatch.setattr(pages, '_LARGE', 1)
+        monkeypatch.setattr(tensors, '_LARGE', 1)
 
 
 @pytest.mark.parametrize('precision', PRECISIONS)
@@ -79,7 +81,6 @@ def either_memory(request, monkeypatch):
 def test_fused_layers_give_stocks_maps(name, precision, either_memory):
     make, apart = LAYERS[name]
     stock, fast = pair(make(), precision)
-    guard_mmcv_ops(fast)
     for shape in ((2, 3, 32, 40), (1, 3, 21, 17)):
         calls = compare(stock, fast, torch.randn(shape), precision)
         assert len(calls.inputs('_norm')) == apart
@@ -108,7 +109,8 @@ def test_a_large_linear_layer_takes_any_number_of_rows(precision):
     stock, fast = pair(nn.Sequential(nn.Linear(1024, 512), nn.Linear(512, 2)), precision)
     for rows in ((40,), (2, 3), (), (0,)):
         calls = compare(stock, fast, torch.randn(*rows, 1024), precision)
-        assert len(calls.inputs('_linear_pointwise')) == (rows != (0,))
+        packed = 1 if precision == 'fp32' else 2  # MKL is as fast on the small one
+        assert len(calls.inputs('_linear_pointwise')) == (rows != (0,)) * packed
 
 
 @pytest.mark.parametrize('size', [(8, 12), (2, 2), (7, 12)])
@@ -117,64 +119,141 @@ def test_a_stems_pooling_is_stocks(size):
     assert len(calls.inputs('max_pool')) == size[0] % 2
 
 
-def test_without_onednn_the_norms_are_folded_too(monkeypatch):
-    monkeypatch.setattr('mmdet_asap.hosts.network.onednn.takes', lambda device, dtype: False)
-    calls = compare(*pair(ResNet(**RESNET)), torch.randn(1, 3, 32, 32))
-    assert not calls.inputs('_norm') and not calls.inputs('mkldnn')
+@pytest.mark.parametrize('name', LAYERS)
+def test_without_onednn_the_norms_are_folded_too(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, 'enabled', False)
+    make, apart = LAYERS[name]
+    calls = compare(*pair(make()), torch.randn(1, 3, 32, 32))
+    assert len(calls.inputs('_norm')) == apart and not calls.inputs('mkldnn')
 
 
-def test_code_for_contiguous_maps_can_still_view_them():
-    class Flatten(nn.Module):
-        def forward(self, x):
-            return x.view(len(x), -1)
-
-    compare(*pair(chain(Flatten())), torch.randn(2, 3, 4, 4))
-
-
-def test_a_write_through_such_a_view_reaches_the_map():
-    class Double(nn.Module):
-        def forward(self, x):
-            x.view(len(x), -1).mul_(2)
-            return x
-
-    compare(*pair(chain(Double())), torch.randn(2, 3, 4, 4))
+@pytest.mark.parametrize('dtype', [torch.float64, torch.bfloat16])
+def test_a_model_of_another_type_keeps_it(dtype):
+    stock, fast = pair(ResNet(**RESNET))
+    x = torch.randn(1, 3, 32, 32)
+    compare(stock, fast, x)
+    precision = 'bf16' if dtype == torch.bfloat16 else 'fp32'
+    assert not compare(stock.to(dtype), fast.to(dtype), x.to(dtype), precision).inputs('_norm')
 
 
-def test_a_block_of_one_unit_never_writes_over_what_it_reads():
-    class Block(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.conv, self.relu, self.downsample = nn.Conv2d(6, 6, 3, padding=1), nn.ReLU(), None
-
-        def forward(self, x):
-            return self.relu(self.conv(x) + x)
-
-    class FusedBlock(FusedResidual, Block):
-        def units(self):
-            return [Unit(self.conv, activation=self.relu)]
-
-    stock, fast = pair(chain(Block(), Block()))
-    fuse_blocks(fast, {Block: FusedBlock})
-    calls = compare(stock, fast, torch.randn(1, 3, 16, 16))
-    assert len(calls.inputs('_convolution_pointwise')) == 3
+@torch.no_grad()
+def test_on_a_device_a_resnet_takes_fewer_ops_than_stock():
+    counts = []
+    for model in pair(ResNet(50).to('meta')):
+        with Calls() as calls:
+            model(torch.empty(1, 3, 64, 64, device='meta'))
+        counts.append(len([name for name, _ in calls.calls if 'empty' not in name]))
+    assert counts[1] < counts[0] == 172 and not calls.inputs('_norm')
 
 
-def test_gradients_and_teachers_get_the_stock_layers():
+class Own(nn.Module):
+    """A user's module around a block that we know."""
+
+    def __init__(self, code):
+        super().__init__()
+        self.block, self.code = ConvModule(6, 6, 3, padding=1, norm_cfg=BN), code
+
+    def forward(self, x):
+        return self.code(self.block(self.code(x)))
+
+
+def pooled(x):
+    return mmcv.ops.roi_align(x, torch.tensor([[0.0, 0, 0, 7, 7], [1, 1, 1, 6, 5]]), 8)
+
+
+def doubled(x):
+    x[:, :3].view(len(x), -1).mul_(2)
+    return x
+
+
+@pytest.mark.parametrize('precision', PRECISIONS)
+@pytest.mark.parametrize('code', [pooled, doubled, lambda x: x.view(-1).view_as(x)])
+def test_a_users_code_gets_stocks_maps_and_its_known_children_are_packed(code, precision):
+    stock, fast = pair(chain(Own(code), nn.Conv2d(6, 2, 1)), precision)
+    calls = compare(stock, fast, torch.randn(2, 3, 8, 8), precision)
+    assert len(calls.inputs('_convolution_pointwise')) == 3 and not calls.inputs('_norm')
+
+
+def test_a_users_function_in_a_known_class_gets_stocks_maps(monkeypatch):
+    stock, fast = pair(chain(nn.Upsample(scale_factor=1), nn.Conv2d(6, 2, 1)))
+    x = torch.randn(2, 3, 8, 8)
+    compare(stock, fast, x)
+    monkeypatch.setattr(nn.Upsample, 'forward', lambda self, x: pooled(x))
+    compare(stock, fast, x)
+
+
+def test_later_changes_to_modules_and_settings_take_effect():
+    def hook(model):
+        model[1].register_forward_hook(lambda layer, inputs, y: y + 1)
+
+    changes = [
+        lambda model: setattr(model[0], 'stride', (2, 2)),
+        lambda model: setattr(model[2], 'negative_slope', 0.5),
+        lambda model: setattr(model[0], 'bias', nn.Parameter(torch.ones(6))),
+        lambda model: setattr(model[0].weight, 'data', torch.ones(6, 3, 3, 3)),
+        lambda model: model.__setitem__(2, nn.ReLU6()),
+        lambda model: model.append(nn.Tanh()),
+        lambda model: setattr(model[2], 'forward', torch.sin),
+        hook,
+        lambda model: nn.utils.parametrizations.weight_norm(model[0]),
+        lambda model: model[1].train(),
+    ]
+    models, x = pair(chain(nn.BatchNorm2d(6), nn.LeakyReLU())), torch.randn(2, 3, 8, 8)
+    compare(*models, x)
+    for change in changes:
+        change(models[0]), change(models[1])
+        compare(*models, x)
+
+
+def test_an_unchanged_part_is_packed_once_and_a_global_hook_sees_each_layer():
+    (stock, fast), x, seen = pair(ResNet(**RESNET)), torch.randn(1, 3, 32, 32), []
+    assert compare(stock, fast, x).inputs('_reorder')
+    assert not compare(stock, fast, x).inputs('_reorder')
+    with nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
+        compare(stock, fast, x)
+    assert fast.bn1 in seen
+
+
+def test_one_convolution_may_serve_several_norms():
+    blocks = [ConvModule(3, 3, 3, padding=1, norm_cfg=BN) for _ in range(3)]
+    blocks[1].conv = blocks[2].conv = blocks[0].conv
+    assert not compare(*pair(nn.Sequential(*blocks)), torch.randn(1, 3, 8, 8)).inputs('_norm')
+
+
+@pytest.mark.parametrize('precision', PRECISIONS)
+@pytest.mark.parametrize('where', ['weight', 'variance', 'picture', 'own code'])
+@torch.no_grad()
+def test_nan_stays_nan(where, precision):
+    first = Own(torch.log if where == 'own code' else torch.abs)
+    stock, fast = pair(chain(nn.BatchNorm2d(6), first, nn.Conv2d(6, 2, 1), nn.ReLU()), precision)
+    x = torch.randn(1, 3, 4, 4)
+    for model in (stock, fast):
+        spoilt = {'weight': model[0].weight, 'variance': model[1].running_var, 'picture': x}
+        spoilt.get(where, torch.ones(1)).view(-1)[0] = -9 if where == 'variance' else torch.nan
+    assert stock(x).isnan().any() and fast(x).isnan().equal(stock(x).isnan())
+
+
+def test_gradients_and_training_get_the_stock_layers():
     stock, fast = pair(chain(nn.BatchNorm2d(6)), 'bf16')
     x = torch.randn(1, 3, 4, 4)
     assert fast(x).requires_grad and fast(x).equal(stock(x))
-    with torch.no_grad(), stock_layers():
+    with torch.no_grad(), detector_call(is_training=True):
         assert fast(x).equal(stock(x))
 
 
-def test_large_memory_is_used_again_only_after_its_last_view(monkeypatch):
-    monkeypatch.setattr(pages, '_LARGE', 1)
-    pages.release()
-    first = pages.large_empty((4, 8), torch.float32).fill_(1)
-    address, row = first.data_ptr(), first[2]
-    del first
-    second = pages.large_empty((4, 8), torch.float32).fill_(2)
-    assert second.data_ptr() != address and (row == 1).all()
-    del row
-    assert pages.large_empty((2, 8), torch.float32).data_ptr() == address
-    assert pages.large_empty((1000, 8), torch.float32).fill_(3).sum() == 24000
+@pytest.mark.parametrize('make', [lambda: ResNet(**RESNET), lambda: nn.Conv2d(3, 4, 3)])
+def test_packed_weights_and_large_maps_are_freed_with_the_model(make, monkeypatch):
+    blocks = weakref.WeakSet()
+
+    class Block(mmap.mmap):
+        def __init__(self, *args, **kwargs):
+            blocks.add(self)
+
+    monkeypatch.setattr(tensors, '_LARGE', 1)
+    monkeypatch.setattr(mmap, 'mmap', Block)
+    stock, fast = pair(make())
+    calls = compare(stock, fast, torch.randn(1, 3, 32, 32))
+    assert len(blocks)
+    packed = weakref.ref(fast._asap_packed)
+    del calls, fast
+    assert not len(blocks) and packed() is None

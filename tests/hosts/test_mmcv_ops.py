@@ -11,7 +11,8 @@ from mmdet.models import FPN, TOODHead
 from torch import nn
 
 from mmdet_asap import accelerate
-from mmdet_asap.hosts.mmdet.mmcv_ops import guard_mmcv_ops
+from mmdet_asap.hosts.mmdet.mmcv_ops import guard_of
+from mmdet_asap.hosts.swap import swap
 from tests.hosts.small_models import assert_close, detect, trained
 
 OPS = {
@@ -74,7 +75,7 @@ def test_toods_own_call_of_the_op_is_guarded():
     nn.Module.__init__(head)
     maps, offsets = torch.randn(1, 4, 6, 7), torch.randn(1, 8, 6, 7)
     expected = head.deform_sampling(maps, offsets)
-    assert guard_mmcv_ops(head) == 1
+    swap(head, guard_of(head))
     turned = (x.contiguous(memory_format=torch.channels_last) for x in (maps, offsets))
     assert head.deform_sampling(*turned).equal(expected)
 

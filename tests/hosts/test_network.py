@@ -2,22 +2,21 @@
 
 import copy
 import io
-import mmap
 import pickle
-from collections import deque
+import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 from mmdet.registry import MODELS
 from mmengine import Config
 from mmengine.structures import InstanceData
-from torch import nn
 
-from mmdet_asap import accelerate
+from mmdet_asap import accelerate, explain
 from mmdet_asap.analysis.fps.compare import network_steps
-from mmdet_asap.hosts import network
-from mmdet_asap.hosts.mmdet.network import prepare_network
-from mmdet_asap.hosts.network import pages, weights
+from mmdet_asap.hosts.mmdet.layers import _handing_on
+from mmdet_asap.layers import bf16, fp32, tensors
 from tests.hosts.small_models import (
     PRECISIONS,
     TYPES,
@@ -74,8 +73,8 @@ def test_detections_and_checkpoints_are_stocks(name, precision):
 
     assert not calls.inputs('batch_norm')
     maps = calls.inputs('_convolution_pointwise')
-    assert len(maps) > 20 and {x.dtype for x in maps} == {TYPES[precision]}
-    assert all(x.is_contiguous(memory_format=torch.channels_last) for x in maps)
+    assert sum(x.dtype == TYPES[precision] for x in maps) > 20
+    assert all(x.is_contiguous(memory_format=torch.channels_last) for x in maps[1:])
 
 
 @needs_bf16
@@ -83,10 +82,11 @@ def test_detections_and_checkpoints_are_stocks(name, precision):
 def test_only_maps_are_in_bf16(name):
     with Calls() as calls:
         detect(accelerate(trained(name), network='bf16'))
-    ours = [(op, tensors) for op, tensors in calls.calls if op.startswith('mmdet_asap')]
-    assert ours
-    for op, tensors in ours:  # RoI pooling's maps come in a list, and are not among these
-        assert torch.bfloat16 not in {x.dtype for x in tensors}, op
+    ours = [(op, given) for op, given in calls.calls if op.startswith('mmdet_asap')]
+    assert any(x.dim() == 4 for op, given in ours if 'roi_align' not in op for x in given)
+    for op, given in ours:
+        lowered = {x.dim() for x in given if x.dtype == torch.bfloat16}
+        assert lowered == ({4} if 'roi_align' in op else set()), op
     for word in ('softmax', 'sigmoid', 'aten.exp', 'clamp'):
         assert torch.bfloat16 not in {x.dtype for x in calls.inputs(word)}
 
@@ -101,7 +101,8 @@ def test_a_head_that_computes_boxes_itself_does_so_in_fp32():
         with Calls() as calls:
             outputs = accelerate(model, network='bf16')(image)
     torch.testing.assert_close(outputs, expected, atol=0.05, rtol=0.05)
-    assert {x.dtype for x in calls.inputs('_convolution_pointwise')} == {torch.bfloat16}
+    in_fp32 = [x for x in calls.inputs('_convolution_pointwise') if x.dtype == torch.float32]
+    assert len(in_fp32) == 3 * 3  # each level's classes, distances and centerness
     assert {x.dtype for x in calls.inputs('aten.exp')} == {torch.float32}
 
 
@@ -132,9 +133,9 @@ def test_training_after_a_validation_is_stocks(precision):
     stock, model = trained(), accelerate(trained(), network=precision)
     with torch.inference_mode():
         detect(model)
-    assert (model.backbone.conv1 in weights._kept) == (precision == 'bf16')
+    assert '_asap_packed' in vars(model.backbone)
     train_a_step(model), train_a_step(accelerate(stock))
-    assert model.backbone.conv1 not in weights._kept
+    assert '_asap_packed' not in vars(model.backbone)
     assert_same_state(model, stock)
     assert_same(detect(model), detect(accelerate(stock, network=precision)))
 
@@ -165,32 +166,41 @@ def test_a_second_call_changes_only_the_precision():
 
 
 @each_precision
-def test_large_maps_and_pooled_rois_share_their_memory(precision, monkeypatch):
+def test_large_maps_and_pooled_rois_lie_on_huge_pages(precision, monkeypatch):
     model = accelerate(trained('greedy_cascade_rcnn'), network=precision)
     expected = detect(model)
-    monkeypatch.setattr(pages, '_LARGE', 1)
-    monkeypatch.setattr(pages, '_idle', deque(mmap.mmap(-1, 1 << 22) for _ in range(99)))
+    monkeypatch.setattr(tensors, '_LARGE', 1)
     with Calls() as calls:
         assert_close(detect(model), expected, precision)
     assert len(calls.inputs('roi_align_into')) == 3
 
 
-def test_a_cpu_without_bf16_says_so_and_uses_fp32(monkeypatch):
-    monkeypatch.setattr(network, 'has_bf16', lambda device: False)
-    model = accelerate(trained())
-    assert prepare_network(model, 'bf16') == [
-        ('network: channels-last, with 15 of 15 batch norms folded', False),
-        ("network='bf16': this cpu has no bf16, so it uses fp32", True),
-    ]
+@pytest.fixture
+def lines(monkeypatch):
+    lines = []
+    monkeypatch.setattr(
+        'mmdet_asap.acceleration.log', lambda *a, **k: lines.append((*a, *k.values()))
+    )
+    return lines
+
+
+def test_a_cpu_without_bf16_says_so_and_uses_fp32(monkeypatch, lines):
+    monkeypatch.setattr(bf16, 'has_bf16', lambda device: False)
+    model = accelerate(trained(), network='bf16')
+    assert lines[-1] == ("network='bf16': this cpu has no bf16, so it uses fp32", True)
+    assert any('15 of 15 batch norms folded) of backbone' in line for line, _ in lines)
     assert_same(detect(model), detect(accelerate(trained(), network='fp32')))
 
 
 @pytest.mark.parametrize('precision', TYPES)
-def test_a_torch_with_the_unsound_onednn_says_so_and_runs_stock_layers(precision, monkeypatch):
-    monkeypatch.setattr(network.onednn, '_IS_SOUND', False)
+def test_a_torch_with_the_unsound_onednn_says_so_and_runs_stock_layers(
+    precision, monkeypatch, lines
+):
+    monkeypatch.setattr(fp32, '_IS_SOUND', False)
     model = accelerate(trained('greedy_cascade_rcnn'))
     expected = detect(model)
-    line, warns = prepare_network(model, precision)[-1]
+    accelerate(model, network=precision)
+    line, warns = lines[-1]
     assert warns and 'LRU_CACHE_CAPACITY=1' in line
     with Calls() as calls:
         assert_same(detect(model), expected)
@@ -204,8 +214,8 @@ def test_a_torch_with_the_unsound_onednn_says_so_and_runs_stock_layers(precision
 @needs_bf16
 @pytest.mark.parametrize(('flags', 'has'), [('avx512f avx512bw', False), ('avx512_bf16', True)])
 def test_emulated_bf16_does_not_count(flags, has, monkeypatch):
-    monkeypatch.setattr(network.Path, 'read_text', lambda path: f'flags : {flags}')
-    assert network.has_bf16.__wrapped__('cpu') is has
+    monkeypatch.setattr(bf16.Path, 'read_text', lambda path: f'flags : {flags}')
+    assert bf16.has_bf16.__wrapped__('cpu') is has
 
 
 def test_initial_weights_are_stocks():
@@ -217,10 +227,9 @@ def test_initial_weights_are_stocks():
 
 
 @needs_bf16
-def test_a_model_around_a_detector_gets_ordinary_maps():
-    tracker = accelerate(nn.ModuleDict({'detector': trained()}), network='bf16')
+def test_a_caller_of_extract_feat_gets_ordinary_maps():
     with torch.no_grad():
-        maps = tracker.detector.extract_feat(torch.randn(1, 3, 64, 64))
+        maps = accelerate(trained(), network='bf16').extract_feat(torch.randn(1, 3, 64, 64))
     assert all(x.dtype == torch.float32 and x.is_contiguous() for x in maps)
 
 
@@ -231,8 +240,7 @@ def test_one_part_can_be_traced_on_the_maps_of_the_part_before():
     with torch.no_grad():
         maps = model.backbone(torch.randn(1, 3, 64, 64))
         traced = torch.jit.trace(model.neck, (maps,), check_trace=False)
-        assert maps[0].dtype == torch.bfloat16
-        torch.testing.assert_close(traced(maps), trained().neck([x.float() for x in maps]))
+        torch.testing.assert_close(traced(maps), trained().neck(maps))
 
 
 @needs_bf16
@@ -242,6 +250,83 @@ def test_a_head_whose_forward_was_replaced_gets_ordinary_maps():
     model.rpn_head.forward = lambda maps: seen.extend(maps) or stock_forward(maps)
     assert len(detect(accelerate(model, network='bf16')))
     assert seen and all(x.dtype == torch.float32 and x.is_contiguous() for x in seen)
+
+
+@each_precision
+@pytest.mark.parametrize('path', ['backbone', 'neck', 'rpn_head', 'roi_head.bbox_roi_extractor'])
+def test_a_hook_on_a_part_gets_ordinary_maps(path, precision):
+    model, seen = accelerate(trained(), network=precision), []
+    detect(model)
+    model.get_submodule(path).register_forward_hook(
+        lambda _, *maps: seen.extend(tensors.floats(maps))
+    )
+    assert_close(detect(model), detect(trained()), precision)
+    assert seen and all(x.dtype == torch.float32 and x.is_contiguous() for x in seen)
+
+
+@each_precision
+def test_inside_a_prediction_the_pyramid_is_never_converted(precision, monkeypatch):
+    model, shapes = accelerate(trained('greedy_cascade_rcnn'), network=precision), []
+    monkeypatch.setattr('mmdet_asap.hosts.layers.contiguous', lambda x, _: shapes.append(x.shape))
+    assert len(detect(model)) and not shapes
+
+
+@torch.no_grad()
+def test_on_a_device_the_pyramid_is_made_contiguous_once():
+    model = accelerate(trained('greedy_cascade_rcnn'), network='fp32').to('meta')
+    assert list(_handing_on(model)) == [model.backbone]  # so the neck converts, and no later part
+
+
+@each_precision
+def test_a_nan_weight_gives_no_detection_as_in_stock(precision):
+    for model in trained('retinanet'), accelerate(trained('retinanet'), network=precision):
+        assert len(detect(model))
+        model.backbone.layer1[0].conv1.weight.data[0, 0, 0, 0] = torch.nan
+        assert not len(detect(model))
+
+
+@needs_bf16
+def test_a_frozen_part_without_gradients_trains_as_in_stock(monkeypatch):
+    models = accelerate(trained()), accelerate(trained(), network='bf16')
+    for model in models:
+        monkeypatch.setattr(model.backbone, 'train', lambda mode: None)
+        model.backbone.forward = torch.no_grad()(model.backbone.forward)
+        train_a_step(model)
+    assert_same_state(*models)
+
+
+@each_precision
+@pytest.mark.parametrize('name', ['greedy_cascade_rcnn', 'retinanet'])
+def test_threads_share_a_model(name, precision):
+    def rows(model, shift):
+        data = scene()
+        data['inputs'] = [data['inputs'][0].roll(17 * shift, 2)]
+        with torch.no_grad():
+            found = model.test_step(data)[0].pred_instances
+        return torch.column_stack([found.bboxes, found.scores])
+
+    alone, shared = (accelerate(trained(name), network=precision) for _ in range(2))
+    expected = [rows(alone, shift) for shift in range(8)]
+    with ThreadPoolExecutor(4) as pool:  # they race to pack it, too
+        found = list(pool.map(partial(rows, shared), range(8)))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_explain_has_a_row_for_each_part_and_changes_nothing():
+    model = trained()
+    model.neck.fpn_convs[0].register_forward_hook(lambda *given: None)
+    kinds, rows = list(map(type, model.modules())), explain(model)
+    assert list(map(type, model.modules())) == kinds and not any(row.is_applied for row in rows)
+    assert 'proposals, once accelerated' in str(rows) and "Pass network='fp32'" in str(rows)
+    rows = {(row.path, row.stage): row for row in explain(accelerate(model, network='fp32'))}
+    assert all(row.is_applied for row in rows.values())
+    assert rows['backbone', 'layers'].ours == 'layers (fp32, 15 of 15 batch norms folded)'
+    assert 'neck.fpn_convs.0 runs as in stock: it has hooks' in rows['neck', 'layers'].reason
+
+
+def test_a_pickle_names_one_function_of_ours():
+    data = pickle.dumps(accelerate(trained(), gamma=0.3, network='fp32'), 2)
+    assert set(re.findall(rb'cmmdet_asap.*\n.*', data)) == {b'cmmdet_asap\n_new_module'}
 
 
 def test_hooks_on_layers_see_stocks_values():

@@ -9,16 +9,15 @@ import pytest
 import torch
 from torch import nn
 
-from mmdet_asap.hosts.network.fusion import fuse_blocks
-from mmdet_asap.hosts.network.parts import PartPlan, prepare_part
+from mmdet_asap.hosts.layers import pack
+from mmdet_asap.hosts.mmdet.layers import MMDetLayers
 
 
 def outlive_the_kernels():
     layers = [layer for n in (32, 48) for layer in (nn.Conv2d(n, n + 16, 3, padding=1), nn.ReLU())]
     part, x = nn.Sequential(*layers).eval().requires_grad_(False), torch.randn(1, 32, 64, 64)
     expected = part(x)
-    fuse_blocks(part, {})
-    prepare_part(part, PartPlan('fp32'))
+    pack('backbone', part, MMDetLayers, 'fp32')
     run = torch.no_grad()(part.forward)
     with ThreadPoolExecutor(1) as pool:  # the first descriptors are freed with their thread
         pool.submit(run, x).result()

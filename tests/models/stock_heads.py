@@ -6,7 +6,7 @@ import torch
 from mmdet.registry import MODELS
 from mmengine import ConfigDict, DefaultScope
 
-from mmdet_asap.hosts.mmdet.heads import accelerate_heads
+from mmdet_asap.hosts.mmdet.table import accelerate_stages
 from tools.survey import make_it_detect
 
 CHANNELS, CLASSES, SIZE = 32, 5, (128, 160)
@@ -40,10 +40,15 @@ def box_head(kind='Shared2FCBBoxHead', **changes):
     return build(kind, **{'num_classes': CLASSES, 'in_channels': 4, **changes})
 
 
+def extent_of(row):
+    names = {row.stage: 'whole', 'NMS': 'nms', 'RoIAlign layers': 'layers', '': 'stock'}
+    return names[row.ours]
+
+
 def twin(head, extent='whole'):
     """An accelerated copy. Were it left stock, any comparison with stock would pass."""
     ours = copy.deepcopy(head)
-    assert {outcome.extent for outcome in accelerate_heads(ours)} == {extent}
+    assert {extent_of(outcome) for outcome in accelerate_stages(ours)} == {extent}
     return ours
 
 

@@ -1,6 +1,8 @@
 import copy
+import functools
 import io
 import logging
+from importlib import import_module
 
 import pytest
 import torch
@@ -16,8 +18,8 @@ from torch import nn
 
 import mmdet_asap
 from mmdet_asap import accelerate
-from mmdet_asap.errors import BuildError, InputError
-from mmdet_asap.hosts.mmdet import settings_of
+from mmdet_asap.errors import BuildError, InputError, Unsupported
+from mmdet_asap.hosts.mmdet.table import settings_of
 from mmdet_asap.ops.runtime import build as ops_build
 from tests.models.stock_heads import (
     METAS,
@@ -243,7 +245,7 @@ def shifted_retina():
 @pytest.mark.parametrize(
     ('make', 'reason'),
     [
-        (shifted_retina, 'Shifted places priors its own way'),
+        (shifted_retina, 'Shifted overrides single_level_grid_priors'),
         (lambda: rpn_head(test_cfg=nms_config(nms=dict(type='soft_nms'))), "'soft_nms' is not"),
     ],
 )
@@ -266,11 +268,45 @@ def test_rpn_goes_on_running_what_only_stock_supports():
         ours.predict_by_feat(*maps, None, METAS, nms_config(nms=dict(type='ASAPNMS', gamma=2)))
 
 
+def fewer(function):
+    """Wraps a function of MMDetection so that its results show it."""
+
+    @functools.wraps(function)
+    def patched(*args, **kwargs):
+        result = function(*args, **kwargs)
+        return result / 2 if torch.is_tensor(result) else tuple(part[:2] for part in result)
+
+    return patched
+
+
+@pytest.mark.filterwarnings('ignore:.*slower code')
+@pytest.mark.parametrize('is_later', [False, True])
+@pytest.mark.parametrize(
+    ('kind', 'module', 'name'),
+    [
+        ('RetinaHead', 'mmdet.models.dense_heads.base_dense_head', 'batched_nms'),
+        ('RetinaHead', 'mmcv.ops.nms', 'nms'),
+        ('RetinaHead', 'mmdet.models.task_modules.coders.delta_xywh_bbox_coder', 'delta2bbox'),
+        ('FoveaHead', 'mmdet.models.dense_heads.base_dense_head', 'batched_nms'),
+    ],
+)
+@torch.no_grad()
+def test_a_patched_function_is_not_skipped(kind, module, name, is_later, monkeypatch):
+    points = dict(strides=STRIDES, base_edge_list=STRIDES) if kind == 'FoveaHead' else {}
+    stock, features, module = dense_head(kind, **points), pyramid(), import_module(module)
+    ours = accelerate(copy.deepcopy(stock)) if is_later else copy.deepcopy(stock)
+    before = ours.predict(features, images()[1])[0]
+    monkeypatch.setattr(module, name, fewer(getattr(module, name)))
+    expected = stock.predict(features, images()[1])
+    assert not torch.equal(expected[0].bboxes, before.bboxes)
+    assert_same((ours if is_later else accelerate(ours)).predict(features, images()[1]), expected)
+
+
 def test_nothing_to_do_is_said(log):
     accelerate(nn.Linear(1, 1), gamma=0.3)
     assert 'left Linear' in log.text and 'gamma=0.3 has no effect' in log.text
     accelerate(build('TridentRoIHead', num_branch=2, test_branch_idx=0, test_cfg=dict(top=1)))
-    assert 'its test_cfg has no nms' in log.text
+    assert 'its test_cfg asks for no NMS' in log.text
 
 
 def test_errors_change_nothing(cfg, monkeypatch):
@@ -318,9 +354,9 @@ def test_settings_or_their_absence_come_from_one_function():
     for head in (stock, twin(stock)):
         settings = settings_of(head, head.test_cfg)
         assert (settings.candidates, settings.limit, settings.iou_threshold) == (7, 50, 0.47)
-    with pytest.raises(InputError, match='Shifted places priors its own way'):
+    with pytest.raises(Unsupported, match='Shifted overrides single_level_grid_priors'):
         settings_of(shifted_retina(), nms_config())
-    with pytest.raises(InputError, match='overrides _bbox_post_process'):
+    with pytest.raises(Unsupported, match='overrides _bbox_post_process'):
         settings_of(OwnPostProcessing(3, 8), nms_config())
 
 

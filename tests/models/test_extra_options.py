@@ -7,9 +7,17 @@ from mmengine.structures import InstanceData
 
 from mmdet_asap import ops
 from mmdet_asap.errors import InputError
-from mmdet_asap.hosts.mmdet.heads import accelerate_heads
+from mmdet_asap.hosts.mmdet.table import accelerate_stages
 from tests.models import test_bbox_head, test_dense_heads
-from tests.models.stock_heads import METAS, assert_same, dense_head, nms_config, pyramid, twin
+from tests.models.stock_heads import (
+    METAS,
+    assert_same,
+    dense_head,
+    extent_of,
+    nms_config,
+    pyramid,
+    twin,
+)
 
 IOUS, FLOORS = [0.5, 0.1, 0.8, 0.3, 0.6], [0.7, 0.3, 0.9, 0.5, 0.6]
 
@@ -72,7 +80,7 @@ def test_the_options_for_tiles(merge):
 )
 def test_a_mistake_shows_at_once_and_at_a_call(cfg, cause):
     with pytest.raises(InputError, match=cause):
-        accelerate_heads(dense_head(test_cfg=cfg))
+        accelerate_stages(dense_head(test_cfg=cfg))
     case = test_dense_heads.Case()
     with pytest.raises(InputError, match=cause):
         case.run(case.ours, cfg=cfg)
@@ -82,20 +90,20 @@ def test_mmdetections_head_that_stays_stock_is_refused():
     head = dense_head(test_cfg=config(FLOORS, 0.5))
     head._bbox_post_process = lambda *_: None
     with pytest.raises(InputError, match='RetinaHead.* no thresholds by class'):
-        accelerate_heads(head)
+        accelerate_stages(head)
 
 
 def test_a_users_head_may_read_the_options_its_own_way():
     head = dense_head(test_cfg=config([0.1, 0.2], 0.5, merge='weighted'))
     members = dict(_bbox_post_process=lambda *_: None, __module__='mine')
     head.__class__ = type('MyHead', (type(head),), members)
-    assert [outcome.extent for outcome in accelerate_heads(head)] == ['stock']
+    assert [extent_of(outcome) for outcome in accelerate_stages(head)] == ['stock']
 
 
 def test_merge_is_refused_where_a_heads_own_code_would_drop_the_grown_boxes():
     cfg = config(0.5, 0.5, merge=True)
     with pytest.raises(InputError, match='accelerated whole'):
-        accelerate_heads(dense_head('FoveaHead', test_cfg=cfg))
+        accelerate_stages(dense_head('FoveaHead', test_cfg=cfg))
     head = twin(dense_head('FoveaHead', strides=(8, 16, 32, 64, 128)), 'nms')
     with pytest.raises(InputError, match='accelerated whole'):
         head.predict_by_feat(pyramid(5), pyramid(4), batch_img_metas=METAS, cfg=cfg)
@@ -104,11 +112,11 @@ def test_merge_is_refused_where_a_heads_own_code_would_drop_the_grown_boxes():
 def test_an_rpn_takes_none_of_them():
     cfg = config(0, 0.7, overlap='smaller')
     with pytest.raises(InputError, match='Proposals take one iou_threshold'):
-        accelerate_heads(dense_head('RPNHead', num_classes=1, test_cfg=cfg))
+        accelerate_stages(dense_head('RPNHead', num_classes=1, test_cfg=cfg))
 
 
 def test_the_type_may_be_mmcvs_function():
     cfg = config(0.1, [0.5] * 4)
     cfg.nms.type = mmcv.ops.nms
     with pytest.raises(InputError, match='4 values for 5 classes'):
-        accelerate_heads(dense_head(test_cfg=cfg))
+        accelerate_stages(dense_head(test_cfg=cfg))

@@ -14,7 +14,7 @@ from mmengine.structures import InstanceData
 
 from mmdet_asap import accelerate
 from mmdet_asap.hosts.mmdet import own_code
-from mmdet_asap.hosts.mmdet.heads import MIXIN_OF, accelerate_heads
+from mmdet_asap.hosts.mmdet.table import HEADS, accelerate_stages
 from tests.models.stock_heads import (
     CHANNELS,
     CLASSES,
@@ -25,6 +25,7 @@ from tests.models.stock_heads import (
     box_head,
     build,
     dense_head,
+    extent_of,
     nms_config,
     pyramid,
     rois,
@@ -114,8 +115,8 @@ def samples():
 def test_dense_head_equals_stock(kind, monkeypatch):
     stock = dense_head(kind, **{**WHOLE, **NMS_ONLY}[kind])
     ours = copy.deepcopy(stock)
-    (outcome,) = accelerate_heads(ours)
-    assert outcome.extent == ('whole' if kind in WHOLE else 'nms')
+    (outcome,) = accelerate_stages(ours)
+    assert extent_of(outcome) == ('whole' if kind in WHOLE else 'nms')
     features = pyramid(strides=LEVELS.get(kind, STRIDES))
     expected = stock.predict(features, samples(), rescale=True)
 
@@ -203,7 +204,8 @@ def test_tta_merge_equals_stock(monkeypatch):
 def test_every_kind_of_head_is_compared():
     apart = {'BBoxHead', 'SABLHead', 'StageCascadeRPNHead', 'TridentRoIHead', 'DetTTAModel'}
     by_subclass = {'BaseDenseHead', 'GuidedAnchorHead', 'RTMDetInsHead'}
-    assert {stock.__name__ for stock in MIXIN_OF} <= {*WHOLE, *NMS_ONLY, *apart, *by_subclass}
+    taken = {stock.__name__ for stock, entry in HEADS.items() if isinstance(entry, type)}
+    assert taken <= {*WHOLE, *NMS_ONLY, *apart, *by_subclass}
 
 
 def test_swapping_ops_leaves_mmdet_alone():
@@ -220,8 +222,8 @@ def test_a_head_in_which_nothing_can_be_swapped_is_not_called_accelerated(monkey
     monkeypatch.setattr(own_code, '_OURS', {})
     head = dense_head('FoveaHead', **POINTS)
     head.__class__ = type('Mine', (type(head),), {})
-    (outcome,) = accelerate_heads(head)
-    assert outcome.extent == 'stock' and 'calls no NMS or top-k' in outcome.reason
+    (outcome,) = accelerate_stages(head)
+    assert extent_of(outcome) == 'stock' and 'calls no NMS or top-k' in outcome.reason
     assert type(head).__name__ == 'Mine'
 
 

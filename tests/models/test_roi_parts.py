@@ -2,19 +2,18 @@
 
 import copy
 import pickle
+from importlib import import_module
 
 import pytest
 import torch
-from mmcv.ops.roi_align import RoIAlignFunction
 from mmdet.models import SingleRoIExtractor
-from mmdet.models.roi_heads.mask_heads import fcn_mask_head
 from mmengine import ConfigDict
 from mmengine.structures import InstanceData
 from torch import nn
 
 from mmdet_asap.analysis.roi_parity import gives_stock_results
-from mmdet_asap.hosts.mmdet.roi_parts import accelerate_roi_parts
-from tests.models.stock_heads import CLASSES, build, pyramid, rois
+from mmdet_asap.hosts.mmdet.table import accelerate_stages
+from tests.models.stock_heads import CLASSES, build, extent_of, pyramid, rois
 
 STRIDES = [4, 8, 16, 32]
 LAST = torch.channels_last
@@ -31,7 +30,7 @@ def mask_head(**changes):
 
 def twin(part, extent='whole'):
     ours = copy.deepcopy(part)
-    assert [outcome.extent for outcome in accelerate_roi_parts(ours)] == [extent]
+    assert [extent_of(outcome) for outcome in accelerate_stages(ours)] == [extent]
     return ours
 
 
@@ -52,8 +51,9 @@ def stock_calls(monkeypatch):
         stock = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(name) or stock(*a, **k))
 
-    count(RoIAlignFunction, 'forward')
-    count(fcn_mask_head, '_do_paste_mask')
+    # Compiled functions: we would stand back from a patched one of Python's.
+    count(import_module('mmcv.ops.roi_align').ext_module, 'roi_align_forward')
+    count(torch, 'grid_sampler')
     return calls
 
 
@@ -121,15 +121,16 @@ def test_own_levels_are_kept(stock_calls):
 
     stock, (maps, boxes) = extractor(Coarsest), inputs()
     ours = copy.deepcopy(stock)
-    assert accelerate_roi_parts(ours)[0][2:] == ('layers', 'Coarsest overrides map_roi_levels')
+    (row,) = accelerate_stages(ours)
+    assert extent_of(row) == 'layers' and 'Coarsest overrides map_roi_levels' in row.reason
     found = ours(maps, boxes)
     assert not stock_calls
     torch.testing.assert_close(found, stock(maps, boxes), rtol=0, atol=5e-5)
 
 
 def test_other_layers_are_left_with_the_reason():
-    (outcome,) = accelerate_roi_parts(extractor(layer=dict(type='RoIPool')))
-    assert outcome[2:] == ('stock', 'it pools with RoIPool')
+    (outcome,) = accelerate_stages(extractor(layer=dict(type='RoIPool')))
+    assert not outcome.ours and 'it pools with RoIPool' in outcome.reason
 
 
 def pasted(head, threshold=0.5, **options):
@@ -163,7 +164,8 @@ def test_soft_masks_come_from_stock():
     torch.testing.assert_close(found.to_dict(), pasted(stock, -1, rescale=True).to_dict())
     owner = nn.Module()
     owner.head, owner.test_cfg = stock, ConfigDict(mask_thr_binary=-1)
-    assert accelerate_roi_parts(owner)[0][2:] == ('stock', 'mask_thr_binary is -1')
+    (row,) = accelerate_stages(owner)
+    assert not row.ours and 'mask_thr_binary is -1' in row.reason
 
 
 def test_the_surveys_check_notices_a_difference():

@@ -11,7 +11,7 @@ from mmengine.structures import InstanceData
 
 import mmdet_asap
 from mmdet_asap.errors import InputError
-from mmdet_asap.hosts.mmdet.results import instances
+from mmdet_asap.hosts.mmdet.settings import instances
 
 GREEDY = dict(type='nms', iou_threshold=0.7)
 ANCHORS = dict(type='AnchorGenerator', scales=[3, 6], ratios=[0.5, 1, 2], strides=[8, 16, 32])

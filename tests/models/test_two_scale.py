@@ -14,6 +14,7 @@ from mmengine.registry import init_default_scope
 
 import mmdet_asap
 from mmdet_asap.errors import InputError
+from mmdet_asap.hosts.swap import stock_class
 
 EVERY_SIZE = (0, None)
 
@@ -56,7 +57,6 @@ def test_each_scale_keeps_its_range_and_soft_nms_merges_them(picture):
     expected, keep = mmcv.ops.batched_nms(both.bboxes, both.scores, both.labels, soft)
     model = detector(zooms=zooms, valid_ranges=ranges, max_per_img=20)
     for twin in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert twin.predict.detector is twin
         merged = detect(twin, picture)
         torch.testing.assert_close(merged.bboxes, expected[:20, :4])
         torch.testing.assert_close(merged.scores, expected[:20, 4], atol=1e-4, rtol=0)
@@ -125,7 +125,7 @@ def test_the_two_scale_config_takes_faster_rcnns_weights(nms):
         cfg.model.backbone.update(base_channels=4)  # to build fast
     plain, scaled = (MODELS.build(cfg.model) for cfg in cfgs)
     assert list(plain.state_dict()) == list(scaled.state_dict())
-    assert list(map(type, plain.modules())) == list(map(type, scaled.modules()))
+    assert list(map(stock_class, plain.modules())) == list(map(stock_class, scaled.modules()))
     assert len(scaled.predict.scales) == 2
 
 

@@ -3,14 +3,17 @@
 import copy
 import logging
 import pickle
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torchvision
 from detectron2.modeling import build_model
+from detectron2.structures import Boxes, Instances
 from torch import nn
 
-from mmdet_asap import accelerate
+from mmdet_asap import accelerate, explain
 from mmdet_asap.errors import InputError
 from tests.other_hosts.detectors import (
     Ops,
@@ -128,9 +131,96 @@ def test_a_subclass_with_its_own_code_is_left_with_the_reason(name, path, method
     assert_same(predict(accelerate(model)), stock_results(name))
     (line,) = logged(caplog)
     assert line.startswith('mmdet_asap: left the ')
-    assert line.endswith((f': Mine overrides {method}', ': Mine places anchors its own way'))
+    assert f': Mine overrides {method}, which our code would skip' in line
     # Detectron2 calls this one by its class's name.
     assert calls or method == '_postprocess'
+
+
+def agnostic(boxes, scores, labels, threshold):
+    return torchvision.ops.nms(boxes, scores, threshold)[1:]  # so that it always shows
+
+
+@pytest.mark.parametrize('is_later', [False, True])
+@pytest.mark.parametrize(
+    ('name', 'function'),
+    [
+        ('d2_faster_fpn', 'detectron2.modeling.roi_heads.fast_rcnn.batched_nms'),
+        ('d2_cascade_mask', 'detectron2.modeling.roi_heads.fast_rcnn.batched_nms'),
+        ('d2_faster_fpn', 'detectron2.modeling.proposal_generator.proposal_utils.batched_nms'),
+        ('d2_retinanet', 'detectron2.modeling.meta_arch.retinanet.batched_nms'),
+        ('d2_retinanet', 'torchvision.ops.boxes.batched_nms'),
+        ('tv_faster', 'torchvision.ops.boxes.batched_nms'),
+        ('tv_ssd', 'torchvision.ops.boxes.batched_nms'),
+    ],
+)
+def test_a_patched_function_is_not_skipped(name, function, is_later, monkeypatch):
+    model, before = accelerate(stock(name)) if is_later else stock(name), stock_results(name)
+    monkeypatch.setattr(function, agnostic)
+    warnings.filterwarnings('ignore', FALLS_BACK)
+    expected = predict(stock(name))
+    assert not torch.equal(expected[0]['boxes'], before[0]['boxes'])
+    assert_same(predict(accelerate(model) if not is_later else model), expected)
+
+
+@pytest.mark.parametrize(
+    ('name', 'path'),
+    [
+        ('d2_faster_fpn', 'proposal_generator.anchor_generator'),
+        ('d2_faster_fpn', 'roi_heads.box_pooler.level_poolers.0'),
+        ('tv_retinanet', 'anchor_generator'),
+    ],
+)
+def test_a_hook_on_a_module_that_we_would_skip_is_called(name, path, caplog):
+    model, calls = stock(name), []
+    model.get_submodule(path).register_forward_hook(lambda *given: calls.append(path))
+    assert_same(predict(accelerate(model)), stock_results(name))
+    assert calls and 'has hooks' in logged(caplog)[0]
+
+
+@torch.no_grad()
+def test_masks_of_given_boxes_have_stocks_size():
+    def masks(model):
+        boxes = Boxes(torch.tensor([[10.0, 20, 60, 70]]))
+        given = Instances((100, 120), pred_boxes=boxes, pred_classes=torch.tensor([1]))
+        return model.inference([{'image': pictures()[0] * 255}], [given])[0]['instances'].pred_masks
+
+    with Ops() as ops:
+        ours = masks(accelerate(stock('d2_mask_fpn')))
+    theirs = masks(stock('d2_mask_fpn'))
+    assert 'mmdet_asap::paste_masks' in ops.names and ours.shape == theirs.shape == (1, 203, 290)
+    assert (ours != theirs).sum() <= 2 < theirs.sum()
+
+
+def test_anchors_on_a_device_are_read_once_for_each_change(monkeypatch):
+    pytest.importorskip('torch._lazy.ts_backend').init()
+    rpn, reads = accelerate(stock('d2_faster_fpn')).proposal_generator, []
+    rpn.anchor_generator.to('lazy')
+    to_list = torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, 'tolist', lambda x: reads.append(x.is_cpu) or to_list(x))
+    first = rpn.check_module(rpn).levels
+    assert reads.count(False) == 5
+    assert rpn.check_module(rpn).levels is first and reads.count(False) == 5
+    next(iter(rpn.anchor_generator.cell_anchors)).mul_(2)
+    assert rpn.check_module(rpn).levels[0].templates.equal(2 * first[0].templates)
+
+
+@pytest.mark.parametrize('name', ['d2_mask_fpn', 'tv_mask', 'tv_ssd'])
+def test_threads_share_a_model(name):
+    images = [picture.flip(axes) for picture in pictures() for axes in ([], [1], [2], [1, 2])]
+    expected = [predict(accelerate(stock(name), network='fp32'), [image]) for image in images]
+    model = accelerate(stock(name), network='fp32')
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda image: predict(model, [image]), images))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_explain_changes_nothing_and_covers_the_layers():
+    model = stock('tv_mask')
+    kinds, rows = list(map(type, model.modules())), {row.path: row for row in explain(model)}
+    assert list(map(type, model.modules())) == kinds
+    assert (rows['rpn'].ours, rows['rpn'].is_applied) == ('proposals', False)
+    assert 'network=' in rows['backbone'].reason
+    assert all(row.ours and row.is_applied for row in explain(accelerate(model, network='fp32')))
 
 
 def test_a_predictors_own_scores_are_used():
@@ -154,7 +244,7 @@ def test_rotated_boxes_are_left_with_the_reasons(caplog):
     model = build_model(config('d2_faster_fpn', **rotated))
     kinds = list(map(type, model.modules()))
     assert list(map(type, accelerate(model).modules())) == kinds
-    assert [message.rpartition(': ')[2] for message in logged(caplog)] == [
+    assert [message.split(': ')[2].partition(',')[0] for message in logged(caplog)] == [
         'RRPN overrides predict_proposals',
         'RotatedFastRCNNOutputLayers overrides inference',
         'it pools with ROIAlignRotated',

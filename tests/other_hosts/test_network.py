@@ -9,7 +9,7 @@ from detectron2.modeling import build_model
 from torch import nn
 
 from mmdet_asap import accelerate
-from mmdet_asap.hosts.network import has_bf16
+from mmdet_asap.layers.bf16 import has_bf16
 from tests.other_hosts.detectors import (
     MODELS,
     Ops,
@@ -17,6 +17,7 @@ from tests.other_hosts.detectors import (
     config,
     enliven,
     logged,
+    pictures,
     predict,
     stock,
     stock_results,
@@ -34,7 +35,8 @@ def test_fp32_folds_every_norm_and_keeps_the_results(name, caplog):
         assert_same(predict(model), stock_results(name), slack=10 if 'mobilenet' in name else 1)
     assert 'mkldnn::_convolution_pointwise' in ops.names
     assert not any('batch_norm' in op for op in ops.names)
-    assert re.search(r'with ([1-9]\d*) of \1 batch norms folded', logged(caplog)[-1])
+    assert any(re.search(r' ([1-9]\d*) of \1 batch norms folded', line) for line in logged(caplog))
+    assert not any('as in stock' in line for line in logged(caplog))
 
 
 @pytest.mark.skipif(not has_bf16('cpu'), reason='this CPU has no bf16')
@@ -49,21 +51,47 @@ def test_fp32_folds_every_norm_and_keeps_the_results(name, caplog):
         ('tv_ssd', 'head.regression_head.module_list.0'),
     ],
 )
-def test_bf16_keeps_coordinates_and_results_in_fp32(name, regression):
-    maps, types = [], []
-    for network in (None, 'bf16'):
-        model = accelerate(stock(name), network=network)
-        model.backbone.register_forward_hook(
-            lambda _, __, out: maps.append(next(iter(out.values())))
-        )
-        layer = model.get_submodule(regression)
-        layer.register_forward_hook(lambda _, __, out: types.append(out.dtype))
-        results = predict(model)
+@torch.no_grad()
+def test_bf16_is_as_near_as_autocast_and_keeps_coordinates_in_fp32(name, regression):
+    def errors(maps):
+        return torch.stack([(maps[k] - x).norm() / x.norm() for k, x in exact.items()])
+
+    model, image = accelerate(stock(name), network='bf16'), pictures()[0][None, :, :192, :256]
+    exact = stock(name).backbone(image)
+    with torch.autocast('cpu'):
+        theirs = errors(stock(name).backbone(image))
+    ours = errors(model.backbone(image))
+    assert (ours > 1e-4).all() and (ours < 1.5 * theirs).all()
+
+    layer, types = model.get_submodule(regression), []
+    layer.register_forward_hook(lambda _, given, out: types.extend([given[0].dtype, out.dtype]))
+    for found, expected in zip(predict(model), stock_results(name), strict=True):
+        assert {k: v.dtype for k, v in found.items()} == {k: v.dtype for k, v in expected.items()}
     assert set(types) == {torch.float32}
-    assert 1e-4 < (maps[1] - maps[0]).norm() / maps[0].norm() < 0.2
-    for ours, theirs in zip(results, stock_results(name), strict=True):
-        assert {k: v.dtype for k, v in ours.items()} == {k: v.dtype for k, v in theirs.items()}
-        assert ours['scores'].mean() == pytest.approx(theirs['scores'].mean(), abs=0.1)
+
+
+class DETRsNorm(nn.Module):
+    """It has the name and the buffers of torchvision's frozen norm, but no `eps`."""
+
+    def __init__(self, norm):
+        super().__init__()
+        for name in ('weight', 'bias', 'running_mean', 'running_var'):
+            self.register_buffer(name, getattr(norm, name).detach())
+
+    def forward(self, x):
+        scale = self.weight * (self.running_var + 0.1).rsqrt()
+        return x * scale.view(-1, 1, 1) + (self.bias - self.running_mean * scale).view(-1, 1, 1)
+
+
+DETRsNorm.__name__ = 'FrozenBatchNorm2d'
+
+
+def test_a_norm_of_the_users_is_called_whatever_its_name():
+    model = stock('tv_faster')
+    for block in (model.backbone.body, model.backbone.body.layer1[0]):
+        block.bn1 = DETRsNorm(block.bn1)
+    expected = predict(model)
+    assert_same(predict(accelerate(model, network='fp32')), expected)
 
 
 def test_no_proposals_pass_through_the_fused_layers():
@@ -87,12 +115,11 @@ def test_a_head_of_the_users_gets_contiguous_maps():
     assert_same(predict(accelerate(model, network='fp32')), stock_results('tv_retinanet'))
 
 
-def test_a_deformable_backbone_is_left(caplog):
+def test_deformable_convolutions_get_the_maps_that_they_need():
     torch.manual_seed(0)
     deformable = {'MODEL.RESNETS.DEFORM_ON_PER_STAGE': [False, False, False, True]}
     model = enliven(build_model(config('d2_faster_fpn', **deformable)))
     expected = predict(model)
-    assert_same(predict(accelerate(model, network='fp32')), expected)
-    assert logged(caplog) == [
-        'mmdet_asap: network: left backbone, which has deformable convolutions'
-    ]
+    with Ops() as ops:
+        assert_same(predict(accelerate(model, network='fp32')), expected)
+    assert 'mkldnn::_convolution_pointwise' in ops.names

@@ -88,8 +88,7 @@ class Ops(TorchDispatchMode):
 
 
 def runs_stock(name):
-    """In 31329ec, TOOD's own post-processing comes before ours in the class that it gets."""
-    return bool({'stock', 'tood'} & set(name.split('_')))
+    return 'stock' in name.split('_')
 
 
 def check_pickle(name, detect, expected, folder=LATEST):

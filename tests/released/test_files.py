@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import mmdet_asap
+from mmdet_asap.errors import InputError
 from mmdet_asap.rescoring import attach_rescorer, attach_thresholds
 from tests.released.recorded import (
     LATEST,
@@ -39,7 +40,18 @@ def short(value):
 def test_a_pickle_and_its_copies_give_the_released_results(folder, name, monkeypatch):
     if not runs_stock(name):  # A fall back to stock code would give the same results, slowly.
         monkeypatch.setattr(import_module('mmcv.ops.nms'), 'ext_module', None)
-    check_pickle(name, detections, RESULTS[folder][name], folder)
+    check_pickle(name, adopting if 'around' in name else detections, RESULTS[folder][name], folder)
+
+
+def adopting(model):
+    return detections(attach_thresholds(model, model.module.asap_final_scores.thresholds))
+
+
+def test_a_tta_model_that_was_built_around_a_rescorer_says_what_it_needs():
+    model = load('tta_around_stock')
+    with pytest.raises(InputError, match='flipped view .* call mmdet_asap.accelerate'):
+        detections(model)
+    assert_same(detections(mmdet_asap.accelerate(model)), RESULTS[LATEST]['tta_around_stock'])
 
 
 def test_a_stored_cache_does_not_outlive_its_gamma():

@@ -12,7 +12,12 @@ from tests.released.recorded import read
 # Each deliberate break: how its lines start in the failure of the test below, and words of its
 # entry under "Upgrading" in CHANGELOG.md. For example:
 #     'commands/mmdet-asap export: --size is gone': '`export --size` is now',
-DELIBERATE = {}
+DELIBERATE = {
+    'names/mmdet_asap.rescoring.attach_rescorer/sort/default': 'sorted by their new scores',
+    'names/mmdet_asap.accelerated/sort_rescored/default': 'sorted by their new scores',
+    'names/mmdet_asap.two_scale/sort_rescored/default': 'sorted by their new scores',
+    'names/mmdet_asap.ASAPHook/()/sort_rescored/default': 'sorted by their new scores',
+}
 
 RELEASED = {**read('interface'), 'configs': read('configs')}
 

@@ -2,6 +2,7 @@ import copy
 import json
 import pickle
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +10,17 @@ import pytest
 import torch
 from mmdet.apis import DetInferencer
 from mmdet.models import DetTTAModel
+from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from mmengine import Config, ConfigDict
 from mmengine.model import BaseModel
 from mmengine.structures import InstanceData
+from mmengine.visualization import Visualizer
 
-from mmdet_asap import demo
+from mmdet_asap import accelerate, accelerated, demo
 from mmdet_asap.errors import InputError
-from mmdet_asap.models.two_scale import two_scale
-from mmdet_asap.rescoring import attach_rescorer
+from mmdet_asap.models import two_scale
+from mmdet_asap.rescoring import attach_rescorer, attach_thresholds
 from mmdet_asap.rescoring.rescorer import Rescorer
 from mmdet_asap.rescoring.results import rescore_results
 from tests.rescoring.made_up import CATEGORIES, run_main, save, scenes
@@ -76,67 +79,102 @@ def through_a_file(rescorer, instances, folder):
 
 def test_copies_rescore_too_and_checkpoints_stay(trained, tmp_path):
     expected = through_a_file(trained, predict(Echo(), view()), tmp_path)
-    model = attach_rescorer(attach_rescorer(Echo(), trained), trained)
+    model = attach_rescorer(attach_rescorer(Echo(), trained), trained, sort=False)
     assert list(model.state_dict()) == list(Echo().state_dict())
     for twin in model, copy.deepcopy(model).half(), pickle.loads(pickle.dumps(model)):
-        assert twin.predict.detector is twin
         with torch.autocast('cpu'):
             assert predict(twin, view()).scores.numpy() == pytest.approx(expected)
     enlarged = model.predict(None, view(np.multiply(BOXES, [2, 3, 2, 3])), rescale=False)
     assert enlarged[0].pred_instances.scores.numpy() == pytest.approx(expected)
 
 
-@pytest.mark.filterwarnings('error:Views')
+def flipped(samples):
+    for sample in samples:
+        sample.set_metainfo(dict(flip=True, flip_direction='horizontal'))
+    return samples
+
+
+TTA_CFG = ConfigDict(nms=dict(type='nms', iou_threshold=0.5), max_per_img=100)
+
+
+def views():
+    return view(), flipped(view(np.add(BOXES, 1), scores=(0.6, 0.2, 0.1, 0.8)))
+
+
 def test_under_tta_it_runs_once_after_the_merge(trained, tmp_path):
-    def tta(detector):
-        settings = ConfigDict(nms=dict(type='nms', iou_threshold=0.5), max_per_img=100)
-        return DetTTAModel(module=detector, tta_cfg=settings)
+    def rescored():
+        return attach_rescorer(Echo(), trained, sort=False)
 
-    def views():
-        return view(), view(np.add(BOXES, 1), scores=(0.6, 0.2, 0.1, 0.8))
-
-    merged = predict(tta(Echo()), *views())
-    inside = tta(attach_rescorer(Echo(), trained))
-    outside = attach_rescorer(tta(Echo()), trained)
+    merged = predict(DetTTAModel(module=Echo(), tta_cfg=TTA_CFG), *views())
+    inside = accelerated('DetTTAModel', module=rescored(), tta_cfg=TTA_CFG, _scope_='mmdet')
+    outside = attach_rescorer(DetTTAModel(module=Echo(), tta_cfg=TTA_CFG), trained, sort=False)
     for model in inside, outside, copy.deepcopy(inside), pickle.loads(pickle.dumps(inside)):
         found = predict(model, *views())
         assert torch.equal(found.bboxes, merged.bboxes)
         assert found.scores.numpy() == pytest.approx(through_a_file(trained, merged, tmp_path))
     assert len(predict(inside, view([], [], []), view([], [], []))) == 0
-    alone = predict(attach_rescorer(Echo(), trained), view())
-    assert torch.equal(predict(inside.module, view()).scores, alone.scores)
+    assert torch.equal(predict(inside.module, view()).scores, predict(rescored(), view()).scores)
 
 
-class FirstView(DetTTAModel):
-    """A merge that makes a sample of its own."""
-
-    def merge_preds(self, images):
-        return [DetDataSample(pred_instances=views[0].pred_instances) for views in images]
-
-
-def test_a_merge_that_cannot_be_followed_gets_a_warning(trained):
-    def without_flip():
-        (sample,) = view()
-        sample.pop('flip')
-        return [sample]
-
-    model = FirstView(module=attach_rescorer(Echo(), trained))
-    for views, message in (
-        ([view(), view()], 'were not rescored'),
-        ([without_flip(), without_flip()], 'one by one'),
-        ([view()], 'one by one'),
-    ):
-        with pytest.warns(UserWarning, match=f'{message}.* call attach_rescorer on that model'):
-            predict(model, *views)
+def test_a_view_outside_such_a_model_is_refused_with_the_lines_to_paste(trained):
+    model = DetTTAModel(module=attach_rescorer(Echo(), trained), tta_cfg=TTA_CFG)
+    with pytest.raises(InputError, match='A flipped view') as refusal:
+        predict(model, *views())
+    settings = eval(re.search(r'tta_model = (.*\))\. ', str(refusal.value))[1])
+    pasted = MODELS.build(ConfigDict(settings, module=model.module))
+    assert torch.equal(
+        predict(pasted, *views()).scores, predict(accelerate(model), *views()).scores
+    )
 
 
 @pytest.mark.filterwarnings('error')
-def test_results_are_lists_as_ever(trained):
-    (sample,) = view()
-    sample.pop('flip')
-    results = attach_rescorer(Echo(), trained).predict(None, [sample])
-    assert [*results] == results == [sample]
-    assert type(pickle.loads(pickle.dumps(results))) is list
+def test_results_are_plain_lists_however_they_are_read():
+    model = attach_thresholds(Echo(), 0.8)
+
+    def lengths(number):
+        scores = [0.9] * (number % 4) + [0.1] * (4 - number % 4)
+        results = [
+            model.test_step(dict(inputs=None, data_samples=view(scores=scores))) for _ in 'ab'
+        ]
+        assert {type(own) for own in results} == {list}
+        return {
+            len(sample.pred_instances) for pair in zip(*results, strict=True) for sample in pair
+        }
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lengths, range(40))) == [{number % 4} for number in range(40)]
+
+
+def test_classes_are_matched_by_name(trained):
+    names, order = [entry['name'] for entry in CATEGORIES], [2, 0, 1]
+    expected = predict(attach_rescorer(Echo(), trained), view())
+    labels = [order.index(label) for label in (0, 1, 0, 2)]
+    model = attach_rescorer(Echo(), trained)
+    assert not torch.equal(predict(model, view(labels=labels)).scores, expected.scores)
+    model.dataset_meta = {'classes': [names[place] for place in order]}
+    assert torch.equal(predict(model, view(labels=labels)).scores, expected.scores)
+
+
+def test_a_runners_class_names_count_too(trained, monkeypatch):
+    monkeypatch.setattr(Visualizer, '_instance_dict', {})
+    Visualizer.get_instance('run').dataset_meta = {'classes': ('cat', 'wolf', 'bird')}
+    with pytest.raises(InputError, match="has the class 'wolf'"):
+        predict(attach_rescorer(Echo(), trained), view())
+
+
+@pytest.mark.filterwarnings('ignore')
+def test_an_exporter_that_would_skip_the_step_is_refused(monkeypatch):
+    monkeypatch.setattr('mmdet_asap.hosts.mmdet.settings.is_in_onnx_export', lambda: True)
+    monkeypatch.setattr(Echo, 'forward', lambda self, inputs: inputs + 1)  # as mmdeploy rewrites it
+    with pytest.raises(InputError, match='cannot be traced'):
+        torch.jit.trace(attach_thresholds(Echo(), 0.5), torch.ones(1))
+
+
+def test_a_pickle_names_one_function_of_ours(trained):
+    model = two_scale(Echo, [1], [(0, None)], rescorer=trained, final_score_thr=0.1)
+    assert set(re.findall(rb'cmmdet_asap.*\n.*', pickle.dumps(model, 2))) == {
+        b'cmmdet_asap\n_new_module'
+    }
 
 
 def test_no_hook_is_set_for_the_whole_process():
@@ -152,15 +190,15 @@ def test_a_two_scale_detector_is_rescored_after_its_merge(trained, tmp_path):
     settings = Echo, [1], [(20, 999)], dict(type='nms', iou_threshold=0.5)
     merged = found(two_scale(*settings))
     assert len(merged) == 2
-    rescored = found(copy.deepcopy(two_scale(*settings, rescorer=trained)))
-    again = attach_rescorer(two_scale(*settings, rescorer=trained), trained)
+    rescored = found(copy.deepcopy(two_scale(*settings, rescorer=trained, sort_rescored=False)))
+    again = attach_rescorer(two_scale(*settings, rescorer=trained), trained, sort=False)
     assert torch.equal(found(again).scores, rescored.scores)
     assert torch.equal(rescored.bboxes, merged.bboxes)
     assert rescored.scores.numpy() == pytest.approx(through_a_file(trained, merged, tmp_path))
 
 
 def test_no_detections_and_broken_ones(trained):
-    model = attach_rescorer(Echo(), trained)
+    model = attach_rescorer(Echo(), trained, sort=False)
     assert len(predict(model, view([], [], []))) == 0
     broken = view([*BOXES, [0, 0, np.nan, 9]], (0.5, 0.9, 0.3, 0.7, 0.25), (0, 1, 0, 2, 0))
     assert predict(model, broken).scores.tolist() == [*predict(model, view()).scores.tolist(), 0.25]
@@ -217,6 +255,7 @@ def test_the_demo_gets_the_same_ap_from_a_file_and_inside_the_detector(tmp_path,
     printed = float(re.search(r'([\d.]+) after', capsys.readouterr().out)[1])
 
     line = dict(type='mmdet_asap.accelerated', base_type='FasterRCNN', rescorer=str(path))
+    line['sort_rescored'] = False
     ap, inside = test('inside', val, *(f'model.{key}={value}' for key, value in line.items()))
     assert 100 * ap == pytest.approx(printed, abs=0.056)  # mmdet rounds to 0.1.
 

@@ -10,7 +10,7 @@ from mmdet_asap.analysis.fps.table import Schedule, measure, put_table
 from mmdet_asap.analysis.report import Column, Report, Table, show
 from mmdet_asap.analysis.timed import LAYERS, OUR_STAGES, TimedDetector
 from mmdet_asap.analysis.timing import finite, speed_up
-from mmdet_asap.hosts import network
+from mmdet_asap.layers import bf16, fp32
 
 Row = dict[str, Any]
 
@@ -57,9 +57,9 @@ _LEGEND = (
 def network_steps(names: Sequence[str], device: torch.device) -> tuple[list[Step], list[str]]:
     """Those of these values of `network` that the device has, and a note on any other."""
     steps = [step for step in (FP32, BF16) if step.network in names]
-    if steps and network.onednn.is_unsound(device):
-        return [], [f'`network` is left out: {network.onednn.UNSOUND}.']
-    if BF16 in steps and not network.has_bf16(device):
+    if steps and fp32.is_unsound(device):
+        return [], [f'`network` is left out: {fp32.UNSOUND}.']
+    if BF16 in steps and not bf16.has_bf16(device):
         return steps[:-1], [f'{BF16.name} is left out: this device has no bf16 instructions.']
     return steps, []
 

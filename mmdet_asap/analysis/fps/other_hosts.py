@@ -20,7 +20,7 @@ from mmdet_asap.analysis.timed import TimedDetector
 from mmdet_asap.analysis.timing import Call
 from mmdet_asap.coco.annotations import AnnotationFile
 from mmdet_asap.errors import InputError
-from mmdet_asap.hosts.inference import ProposalsMixin
+from mmdet_asap.hosts.conventions import ProposalsMixin
 
 
 @torch.no_grad()

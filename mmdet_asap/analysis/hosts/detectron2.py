@@ -23,8 +23,8 @@ from mmdet_asap.analysis.timing import Call
 from mmdet_asap.coco.entries import Id
 from mmdet_asap.engine.weights import check_sums, copy_weights, load_file, refusal
 from mmdet_asap.errors import InputError
+from mmdet_asap.hosts.conventions import InferenceMixin
 from mmdet_asap.hosts.detectron2 import masks
-from mmdet_asap.hosts.inference import InferenceMixin
 
 
 class Subject(BaseSubject):
@@ -74,8 +74,10 @@ class Subject(BaseSubject):
             stage = 'pooling_ms' if isinstance(child, ROIPooler) else 'roi_layers_ms'
             yield from ((part, 'forward', stage) for part in members(child))
         yield from ((*pair, 'final_nms_ms') for pair in _final_boxes(model.roi_heads))
-        yield layers, 'paste_masks_in_image', 'masks_ms'
-        yield masks, 'final_masks', 'masks_ms'
+        if isinstance(model, masks.MasksMixin) and model.device.type == 'cpu':
+            yield masks, 'final_masks', 'masks_ms'
+        else:
+            yield layers, 'paste_masks_in_image', 'masks_ms'
 
 
 def _final_boxes(heads: Any) -> Iterator[tuple[Any, str]]:

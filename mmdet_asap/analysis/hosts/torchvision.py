@@ -23,8 +23,8 @@ from mmdet_asap.analysis.timing import Call
 from mmdet_asap.coco.entries import Id
 from mmdet_asap.engine.weights import check_sums, copy_weights, load_file
 from mmdet_asap.errors import InputError
-from mmdet_asap.hosts.inference import InferenceMixin
-from mmdet_asap.rescoring.hooks import count_labels
+from mmdet_asap.hosts.conventions import InferenceMixin
+from mmdet_asap.hosts.torchvision.final_scores import ScoredMixin
 
 _CURE = 'Name the model that it was trained with, and give --cfg-options num_classes=N.'
 
@@ -51,7 +51,8 @@ class Subject(BaseSubject):
         return as_rows(*(results[0][key] for key in ('boxes', 'scores', 'labels')))
 
     def labels(self, categories: Collection[Id]) -> dict[Id, int] | None:
-        count, has_background = count_labels(self.model)
+        classes = ScoredMixin.classes_of(self.model)
+        count, has_background = classes.count or 0, classes.has_background
         ids = [key for key in categories if isinstance(key, int) and key >= 0]
         if ids and len(ids) == len(categories) and max(ids) + 1 == count:
             return {key: key for key in ids}  # as in torchvision's COCO weights, which have gaps

@@ -26,7 +26,7 @@ from mmdet_asap.analysis.nms.recording import Recording
 from mmdet_asap.analysis.nms.workloads import seeded
 from mmdet_asap.analysis.timing import Call
 from mmdet_asap.hosts.mmdet.dense_heads import DenseHeadMixin
-from mmdet_asap.hosts.mmdet.heads import accelerate_heads
+from mmdet_asap.hosts.mmdet.table import accelerate_stages
 
 Maps = list[list[Tensor]]  # class, box and any factor maps, for each level
 Inputs = Sequence[tuple[Maps, Any]]  # for each image, with its metadata
@@ -77,7 +77,7 @@ def head_cases(recordings: Sequence[Recording], device: torch.device) -> Iterato
         head = stock_head(name, source.num_classes).to(device)
         if type(head) not in recorded:
             ours = copy.deepcopy(head)
-            accelerate_heads(ours)
+            accelerate_stages(ours)
             inputs = [_generated(head, stock, source, image) for image in images]
             yield from _cases(f'{name}, generated', head, ours, inputs)
 

@@ -16,7 +16,7 @@ from mmdet_asap.analysis.nms.pooling_peers import POOLING_PEERS
 from mmdet_asap.analysis.nms.recording import Recording
 from mmdet_asap.analysis.nms.workloads import seeded
 from mmdet_asap.analysis.timing import Call
-from mmdet_asap.hosts.mmdet.extractors import ExtractorMixin
+from mmdet_asap.hosts.mmdet.roi_heads import ExtractorMixin
 from mmdet_asap.stages import PoolingSettings
 
 _IMAGES = 3  # An image's maps take 100 MB, and so are not recorded.

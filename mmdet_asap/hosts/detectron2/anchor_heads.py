@@ -9,7 +9,6 @@ from detectron2.modeling.proposal_generator import RPN
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from ...errors import InputError
 from ...ops.arguments import check_threshold
 from ...ops.by_class import read_threshold
 from ...stages import (
@@ -21,12 +20,20 @@ from ...stages import (
     per_image,
     propose,
 )
-from ..conventions import count, greedy, grid_levels
-from ..inference import InferenceMixin, ProposalsMixin, proposal_method
-from ..mixin import check_stock_methods
+from ..conventions import (
+    InferenceMixin,
+    ProposalsMixin,
+    count,
+    greedy,
+    grid_levels,
+    proposal_method,
+)
+from ..stage import check_skipped_module
+from ..swap import mixin
 from .boxes import HOST, as_instances, coder_of
 
 
+@mixin('detectron2.rpn')
 class RPNMixin(ProposalsMixin):
     host, replaces = HOST, RPN
     bypasses = 'predict_proposals', '_decode_proposals'
@@ -61,6 +68,7 @@ class RPNMixin(ProposalsMixin):
         ], {}
 
 
+@mixin('detectron2.retinanet')
 class RetinaNetMixin(InferenceMixin):
     host, replaces, stage, method = HOST, RetinaNet, 'detections', 'forward_inference'
     bypasses = (
@@ -93,9 +101,6 @@ class RetinaNetMixin(InferenceMixin):
 
 
 def _levels(generator: Any, method: ProposalNMS | None = None) -> tuple[Level, ...]:
-    try:
-        check_stock_methods(generator, DefaultAnchorGenerator, ('forward', '_grid_anchors'))
-    except InputError:
-        raise InputError(f'{type(generator).__name__} places anchors its own way') from None
+    check_skipped_module(generator, DefaultAnchorGenerator, ('forward', '_grid_anchors'))
     templates = list(generator.cell_anchors)
     return grid_levels(generator, templates, generator.strides, generator.offset, method)

@@ -7,24 +7,20 @@ import torch
 from detectron2.modeling.box_regression import Box2BoxTransform
 from detectron2.structures import Boxes, Instances
 
-from ...errors import InputError
 from ...stages import DeltaCoder, Detections, per_image
 from ..conventions import delta_coder
-from ..mixin import check_stock_methods
+from ..stage import check_stock_methods
 
 HOST = 'Detectron2'
 
 
 def coder_of(transform: Any, clip: bool = True) -> DeltaCoder:
-    try:
-        check_stock_methods(transform, Box2BoxTransform, ('apply_deltas',))
-    except InputError:
-        raise InputError(f'{type(transform).__name__} decodes boxes its own way') from None
+    check_stock_methods(transform, Box2BoxTransform, ['apply_deltas'])
     return delta_coder(transform.weights, transform.scale_clamp, clip)
 
 
 def as_instances(found: Detections, sizes: Sequence[Any], dtype: torch.dtype) -> list[Instances]:
-    """`dtype` is that of the scores. Boxes are always fp32."""
+    """Returns each image's instances, with scores of `dtype`. Boxes are always fp32."""
     images = per_image(found.counts, found.boxes, found.scores.to(dtype), found.labels)
     return [
         Instances(size, pred_boxes=Boxes(boxes), scores=scores, pred_classes=labels)

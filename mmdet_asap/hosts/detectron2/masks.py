@@ -6,10 +6,12 @@ from detectron2.modeling import GeneralizedRCNN, detector_postprocess
 from detectron2.structures import Instances, ROIMasks
 
 from ...stages import MaskSettings, final_masks
-from ..inference import InferenceMixin
+from ..conventions import InferenceMixin
+from ..swap import mixin
 from .boxes import HOST
 
 
+@mixin('detectron2.masks')
 class MasksMixin(InferenceMixin):
     host, replaces, stage, method = HOST, GeneralizedRCNN, 'masks', 'inference'
     bypasses = ('_postprocess',)
@@ -29,12 +31,19 @@ class MasksMixin(InferenceMixin):
         results = super().inference(*arguments)  # type: ignore[misc]
         if settings is None:
             return results
-        pairs = zip(results, batched_inputs, strict=True)
+        pairs = zip(results, _output_sizes(self, batched_inputs), strict=True)
         return [{'instances': _full_size(*pair, settings)} for pair in pairs]
 
 
-def _full_size(found: Instances, given: dict[str, Any], settings: MaskSettings) -> Instances:
-    size = given.get('height', found.image_size[0]), given.get('width', found.image_size[1])
+def _output_sizes(detector: Any, inputs: list[dict[str, Any]]) -> list[tuple[int, int]]:
+    """The default is the network's input size. Given boxes or proposals may have another."""
+    if all('height' in given and 'width' in given for given in inputs):
+        return [(given['height'], given['width']) for given in inputs]
+    pairs = zip(inputs, detector.preprocess_image(inputs).image_sizes, strict=True)
+    return [(given.get('height', size[0]), given.get('width', size[1])) for given, size in pairs]
+
+
+def _full_size(found: Instances, size: tuple[int, int], settings: MaskSettings) -> Instances:
     if not found.has('pred_masks'):
         return detector_postprocess(found, *size)
     fields = dict(found.get_fields())

@@ -14,29 +14,31 @@ from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
-from ...errors import InputError
+from ...errors import Unsupported
 from ...ops.arguments import as_limit, check_positive
 from ...ops.by_class import read_threshold
 from ...stages import BoxSettings, PoolingSettings, final_boxes, pool
-from ..conventions import finest_scale, greedy, numbered_rois
-from ..inference import InferenceMixin, PoolingMixin
-from ..mixin import check_stock_methods
+from ..conventions import InferenceMixin, PoolingMixin, finest_scale, greedy, numbered_rois
+from ..stage import check_skipped_module, check_stock_methods
+from ..swap import mixin
 from .boxes import HOST, as_instances, coder_of
 
 Features = dict[str, Tensor]
 
 
+@mixin('detectron2.pooler')
 class PoolerMixin(PoolingMixin):
-    host, replaces, bypasses = HOST, ROIPooler, ()
+    host, replaces = HOST, ROIPooler
 
     def stage_settings(self: Any, cfg: None) -> PoolingSettings:
         layers = self.level_poolers
         for layer in layers:
             if type(layer).forward is not ROIAlign.forward:
-                raise InputError(f'it pools with {type(layer).__name__}')
+                raise Unsupported(f'it pools with {type(layer).__name__}, and our op is RoIAlign.')
+            check_skipped_module(layer, ROIAlign)
         options = {(tuple(each.output_size), each.sampling_ratio, each.aligned) for each in layers}
         if len(options) > 1:
-            raise InputError('its levels pool in different ways')
+            raise Unsupported('its levels pool in different ways. Our op needs one way for all.')
         return PoolingSettings(
             tuple(1 / check_positive('spatial_scale', layer.spatial_scale) for layer in layers),
             *options.pop(),
@@ -53,7 +55,7 @@ class PoolerMixin(PoolingMixin):
 
 
 class _BoxesMixin(InferenceMixin):
-    host, stage, bypasses = HOST, 'final boxes', ()
+    host, stage = HOST, 'final boxes'
 
     def stage_settings(self: Any, cfg: None) -> BoxSettings:
         predictor = self.box_predictor
@@ -81,6 +83,7 @@ class _BoxesMixin(InferenceMixin):
         return as_instances(found, sizes, scores[0].dtype)
 
 
+@mixin('detectron2.standard')
 class StandardMixin(_BoxesMixin):
     replaces, method = StandardROIHeads, '_forward_box'
 
@@ -95,6 +98,7 @@ class StandardMixin(_BoxesMixin):
         return self.final_instances(scores, outputs[1], proposals, settings)
 
 
+@mixin('detectron2.cascade')
 class CascadeMixin(_BoxesMixin):
     replaces, method = CascadeROIHeads, '_forward_box'
 
@@ -117,6 +121,7 @@ class CascadeMixin(_BoxesMixin):
         return self.final_instances(scores, outputs[1], proposals, settings)
 
 
+@mixin('detectron2.res5')
 class Res5Mixin(_BoxesMixin):
     replaces = Res5ROIHeads
 

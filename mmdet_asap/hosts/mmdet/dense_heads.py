@@ -10,19 +10,36 @@ from mmdet.models.dense_heads.gfl_head import Integral
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from ...errors import InputError
 from ...ops.arguments import as_limit, check_threshold
 from ...ops.by_class import read_threshold
-from ...stages import CellCoder, CornerCoder, DenseSettings, DistributionCoder, dense_detections
-from .coders import coder_of
-from .mixin import StageMixin, check_stock_methods, final_nms, options_of
-from .priors import levels_of
-from .results import Metas, as_instances, described, scales_of
+from ...stages import (
+    CellCoder,
+    CornerCoder,
+    DenseSettings,
+    Detections,
+    DistributionCoder,
+    dense_detections,
+)
+from ..stage import check_skipped_module, check_stock_methods
+from ..swap import mixin
+from .settings import (
+    Metas,
+    MMDetMixin,
+    as_instances,
+    coder_of,
+    described,
+    final_nms,
+    levels_of,
+    options_of,
+    scales_of,
+)
 
 Maps = Sequence[Tensor]
 
 
-class DenseHeadMixin(StageMixin):
+@mixin('mmdet.dense')
+class DenseHeadMixin(MMDetMixin):
+    stage = 'detections'
     replaces: ClassVar[type] = BaseDenseHead
     bypasses: ClassVar[tuple[str, ...]] = '_predict_by_feat_single', '_bbox_post_process'
     reads_score_factors = True
@@ -50,32 +67,36 @@ class DenseHeadMixin(StageMixin):
         if settings is None:
             arguments = cls_scores, bbox_preds, score_factors, metas, cfg, rescale, with_nms
             return super().predict_by_feat(*arguments)  # type: ignore[misc]
-        found = dense_detections(
-            described(cls_scores, metas),
-            described(bbox_preds, metas),
-            self.image_sizes(metas),
-            settings if with_nms else replace(settings, nms=None),
-            scales_of(metas, rescale),
-            described(score_factors, metas) if self.reads_score_factors else None,
-        )
-        return as_instances(found)
+        outputs = [described(maps, metas) for maps in (cls_scores, bbox_preds, score_factors)]
+        settings = settings if with_nms else replace(settings, nms=None)
+        sizes, scales = self.image_sizes(metas), scales_of(metas, rescale)
+        return as_instances(self.padded(outputs, sizes, settings, scales))
+
+    def padded(
+        self, outputs: Sequence[Any], sizes: Any, settings: DenseSettings, scales: Any = None
+    ) -> Detections:
+        """Turns what `forward` returns into padded detections. The exporter calls this too."""
+        logits, codes, *rest = outputs
+        factors = rest[0] if rest and self.reads_score_factors else None
+        return dense_detections(logits, codes, sizes, settings, scales, factors)
 
     def image_sizes(self, metas: Metas) -> list[Any]:
         return [meta['img_shape'] for meta in metas]
 
 
+@mixin('mmdet.gfl')
 class GFLMixin(DenseHeadMixin):
     replaces = GFLHead
     reads_score_factors = False
 
     def stage_settings(self: Any, cfg: Any) -> DenseSettings:
-        if type(self.integral) is not Integral:
-            raise InputError(f'its integral is a {type(self.integral).__name__}')
+        check_skipped_module(self.integral, Integral)
         check_stock_methods(self, GFLHead, ['anchor_center'])
         coder = DistributionCoder(self.integral.project, coder_of(self.bbox_coder))
         return _settings(self, cfg, coder=coder)
 
 
+@mixin('mmdet.tood')
 class TOODMixin(DenseHeadMixin):
     replaces = TOODHead
     reads_score_factors = False
@@ -84,6 +105,7 @@ class TOODMixin(DenseHeadMixin):
         return _settings(self, cfg, coder=CornerCoder(), activation='none')
 
 
+@mixin('mmdet.yolox')
 class YOLOXMixin(DenseHeadMixin):
     """As in stock, `nms_pre`, `max_per_img` and `min_bbox_size` are not read."""
 

@@ -11,7 +11,7 @@ _IOU_KEYS = 'iou_threshold', 'iou_thr'
 
 
 def needs_our_code(cfg: Any) -> bool:
-    """For a test config. Stock can take a tensor of score thresholds, but no list."""
+    """Tells whether a test config has any. Stock takes a tensor of thresholds, but no list."""
     if not hasattr(cfg, 'keys') or 'nms' not in cfg:
         return False
     return isinstance(cfg.get('score_thr'), list | tuple) or is_our_nms(cfg['nms'])
@@ -41,7 +41,7 @@ def drop_extra_options(cfg: dict[str, Any]) -> None:
 
 
 def refuse_merge(nms_cfg: Any) -> None:
-    """For MMDetection's own code, which reads back the kept rows and not the grown boxes."""
+    """Refuses `merge` for MMDetection's code, which reads the kept rows and not the new boxes."""
     if is_our_nms(nms_cfg) and nms_cfg.get('merge'):
         raise InputError(
             'merge=True needs a head that is accelerated whole: remove it, or merge the results '
@@ -50,7 +50,7 @@ def refuse_merge(nms_cfg: Any) -> None:
 
 
 def check_extra_options(head: Any, cfg: Any) -> None:
-    """A mistake should show when the model is built, and not at the first validation."""
+    """Refuses a mistake when the model is built, and not at the first validation."""
     score_thr = read_threshold('score_thr', cfg.get('score_thr', 0))
     nms_cfg = cfg.get('nms')
     ious = read_rule(nms_cfg).class_ious

@@ -12,15 +12,8 @@ from mmcv.ops import DeformConv2d, ModulatedDeformConv2d, MultiScaleDeformableAt
 from mmdet.models import BaseRoIExtractor, FocalLoss, TOODHead
 from torch import Tensor, nn
 
-from ..network.tensors import (
-    autocast_type,
-    convert,
-    first_float,
-    map_floats,
-    weight_of,
-    without_autocast,
-)
-from ..swap import stock_class, swap
+from ...layers.tensors import autocast, autocast_type, contiguous, floats, map_floats, weight_of
+from ..swap import Rank, mixin, stock_class
 
 # These files of mmcv.ops hold ordinary torch layers.
 _TORCH_ONLY = ('mmcv.ops.merge_cells', 'mmcv.ops.deprecated_wrappers', 'mmcv.ops.cc_attention')
@@ -29,6 +22,7 @@ _TORCH_ONLY = ('mmcv.ops.merge_cells', 'mmcv.ops.deprecated_wrappers', 'mmcv.ops
 _TAKE_FP16 = DeformConv2d, ModulatedDeformConv2d, MultiScaleDeformableAttention
 
 
+@mixin('mmdet.guard', Rank.GUARD)
 class GuardedOp(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         for weight in self.parameters():
@@ -43,42 +37,39 @@ class GuardedOp(nn.Module):
         return _call(super().forward, args, kwargs, own)
 
 
-class GuardedTOODHead(TOODHead):
-    """It calls `deform_conv2d` itself."""
+@mixin('mmdet.tood_guard', Rank.GUARD)
+class GuardedTOODHead:
+    """TOODHead calls `deform_conv2d` itself."""
 
     def deform_sampling(self, *args: Any, **kwargs: Any) -> Tensor:
-        return _call(super().deform_sampling, args, kwargs)
+        return _call(super().deform_sampling, args, kwargs)  # type: ignore[misc]
 
 
-def guard_mmcv_ops(model: nn.Module) -> int:
-    """Returns how many of the model's modules are guarded."""
-    guards = [(module, guard) for module in model.modules() if (guard := _guard_of(module))]
-    for module, guard in guards:
-        swap(module, guard)
-    return len(guards)
+def holds_ops(name: str) -> bool:
+    """Tells from its name whether a Python module holds mmcv's compiled ops."""
+    return name.startswith('mmcv.ops.') and name not in _TORCH_ONLY
 
 
-def _guard_of(module: nn.Module) -> type | None:
-    stock: Any = stock_class(module)
+def guard_of(module: nn.Module) -> type | None:
+    """Returns the mixin that the module needs, if any."""
     if isinstance(module, TOODHead):
         return GuardedTOODHead
     if isinstance(module, BaseRoIExtractor):  # it would round the RoIs to the maps' type
         return GuardedOp
-    homes = {base.__module__ for base in stock.__mro__}.difference(_TORCH_ONLY)
-    is_op = any(home.startswith('mmcv.ops.') for home in homes)
+    is_op = any(holds_ops(base.__module__) for base in stock_class(module).__mro__)
     return GuardedOp if is_op or isinstance(module, FocalLoss) else None
 
 
 def _call(op: Callable, args: Any, kwargs: Any, weight: Tensor | None = None) -> Any:
-    first = first_float((args, kwargs))
+    first = next(iter(floats((args, kwargs))), None)
     if first is None:
         return op(*args, **kwargs)
     is_half = weight is not None and weight.dtype == torch.float16
     least = torch.float16 if is_half else torch.float32
     args, kwargs = map_floats(
-        lambda x: convert(x, torch.promote_types(x.dtype, least)), (args, kwargs)
+        lambda x: contiguous(x, torch.promote_types(x.dtype, least)), (args, kwargs)
     )
-    with without_autocast(first.device):
+    with autocast(first.device, None):
         outputs = _with_contiguous_gradient(op(*args, **kwargs))
     if autocast_type(first.device):  # the layers that follow take either type
         return outputs

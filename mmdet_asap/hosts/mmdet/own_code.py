@@ -15,11 +15,14 @@ from torch import Tensor
 from torch.jit import is_tracing
 
 from ... import ops
-from ...errors import InputError
+from ...errors import InputError, Unsupported
+from ...layers.code import read_code
 from ...ops.by_class import as_column, check_count, least_and_each, only_above, read_threshold
 from ...stages.sites import divide
+from ..stage import warn_of_stock
+from ..swap import mixin
 from .extra_options import is_our_nms, refuse_merge
-from .mixin import in_legacy_export, warn_of_stock
+from .settings import HOST, in_legacy_export
 
 POST_PROCESSING = (
     'predict_by_feat',
@@ -32,23 +35,27 @@ POST_PROCESSING = (
 )
 
 
+@mixin('mmdet.own_code')
 class OwnCodeMixin:
-    """Making a class with this raises InputError if its methods call nothing that we have."""
+    """Making a class with this raises Unsupported if its methods call nothing that we have."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         methods = {name: getattr(cls, name) for name in POST_PROCESSING if hasattr(cls, name)}
         copies = {name: copy for name, method in methods.items() if (copy := _with_ours(method))}
         if not copies:
-            raise InputError('its post-processing calls no NMS or top-k that can be replaced')
+            raise Unsupported('its post-processing calls no NMS or top-k that we have.')
         for name, copy in copies.items():
-            setattr(cls, name, _unless_exported(cls, name, copy))
+            setattr(cls, name, _unless_patched(cls, name, copy))
 
 
-def _unless_exported(kind: type, name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+def _unless_patched(kind: Any, name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+    stock, names = kind._made_from[0], frozenset([name])
+
     @functools.wraps(ours)
     def method(self: Any, *arguments: Any, **options: Any) -> Any:
-        if in_legacy_export():  # The stock class's method of the moment: mmdeploy rewrites it.
+        # The copy would miss a later patch, such as mmdeploy's.
+        if in_legacy_export() or read_code(stock, names).foreign:
             return getattr(super(kind, self), name)(*arguments, **options)
         return ours(self, *arguments, **options)
 
@@ -79,7 +86,7 @@ def _or_stock(ours: Callable[..., Any], stock: Callable[..., Any]) -> Callable[.
         except InputError as error:
             if any(isinstance(value, list | tuple) or is_our_nms(value) for value in given):
                 raise
-            warn_of_stock(error)
+            warn_of_stock(error, HOST)
             return stock(*arguments, **options)
 
     return call
@@ -94,7 +101,7 @@ _OURS: dict[str, tuple[Any, Any]] = {
 
 
 def _with_ours(method: Any) -> Callable[..., Any] | None:
-    """A copy of `method` that finds our functions under the stock names, if it calls any."""
+    """Returns a copy of `method` that finds our functions under the stock names, or None."""
     names: dict[str, Any] = method.__globals__
     swaps = {
         name: _or_stock(ours, names[name])

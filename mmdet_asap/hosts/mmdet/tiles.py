@@ -14,7 +14,7 @@ from ...ops.arguments import as_numbers, as_tensor, as_whole
 from ...ops.greedy import read_batched, suppress
 from ...ops.matching import match_boxes
 from ...ops.survivors import trim
-from .results import instances
+from .settings import instances
 
 _MOST_MASK_BYTES = 16 << 30  # as in paste_masks
 
@@ -75,6 +75,8 @@ def _instances_of(sample: Any, number: int) -> InstanceData:
             f'Result {number} has no pred_instances with bboxes, scores and labels: pass what '
             'inference_detector returns.'
         )
+    if isinstance(found.bboxes, np.ndarray):  # after `.numpy()`
+        found = found.to_tensor()
     if not isinstance(found.bboxes, Tensor) or found.bboxes.shape[1:] != (4,):
         raise InputError(
             f'The bboxes of result {number} are no (N, 4) tensor: for rotated boxes, use '

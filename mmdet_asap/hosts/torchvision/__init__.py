@@ -6,24 +6,24 @@ from typing import Any
 from torch import nn
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
-from ..inference import Line, joined, replace_parts
+from ..conventions import network_parts, set_gamma
+from ..table import Part, joined, stage_part, table_parts
 from .dense import FCOSMixin, RetinaNetMixin, SSDMixin
-from .network import prepare_network
+from .final_scores import DETECTORS, final_scores, final_scores_parts
+from .layers import TorchvisionDetector, TorchvisionLayers
 from .rcnn import MasksMixin, PoolerMixin, RoIHeadsMixin, RPNMixin
 
+__all__ = ['final_scores', 'final_scores_parts', 'parts', 'set_gamma']
+
 _MIXINS = RPNMixin, PoolerMixin, RoIHeadsMixin, RetinaNetMixin, FCOSMixin, SSDMixin
+_TABLE: dict[type, Any] = {mixin.replaces: mixin for mixin in _MIXINS}
 
 
-def accelerate(model: nn.Module, gamma: float | None, network: str | None) -> Iterator[Line]:
-    """Changes the model as it is iterated."""
-    yield from replace_parts(_parts(model), gamma)
-    if network is not None:
-        yield from prepare_network(model, network)
-
-
-def _parts(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
+def parts(model: nn.Module, network: str | None) -> Iterator[Part]:
     for path, module in model.named_modules():
-        yield from ((path, module, each) for each in _MIXINS if isinstance(module, each.replaces))
         if isinstance(module, GeneralizedRCNN):
             if getattr(module.roi_heads, 'mask_head', None) is not None:
-                yield joined(path, 'transform'), module.transform, MasksMixin
+                yield stage_part(joined(path, 'transform'), module.transform, MasksMixin)
+    yield from table_parts(model, _TABLE)
+    yield from final_scores_parts(model)
+    yield from network_parts(model, DETECTORS, (TorchvisionDetector, TorchvisionLayers), network)

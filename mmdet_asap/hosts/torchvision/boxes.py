@@ -8,19 +8,15 @@ from torch import Tensor
 from torchvision.models.detection._utils import BoxCoder
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
-from ...errors import InputError
 from ...stages import DeltaCoder, Detections, Level, ProposalNMS, per_image
 from ..conventions import delta_coder, grid_levels
-from ..mixin import check_stock_methods
+from ..stage import check_skipped_module, check_stock_methods
 
 HOST = 'torchvision'
 
 
 def check_coder(coder: Any, stock: type) -> None:
-    try:
-        check_stock_methods(coder, stock, ('decode', 'decode_single'))
-    except InputError:
-        raise InputError(f'{type(coder).__name__} decodes boxes its own way') from None
+    check_stock_methods(coder, stock, ('decode', 'decode_single'))
 
 
 def coder_of(coder: Any) -> DeltaCoder:
@@ -29,10 +25,7 @@ def coder_of(coder: Any) -> DeltaCoder:
 
 
 def check_generator(generator: Any, stock: type = AnchorGenerator) -> None:
-    try:
-        check_stock_methods(generator, stock, ('forward', 'grid_anchors', '_grid_default_boxes'))
-    except InputError:
-        raise InputError(f'{type(generator).__name__} places anchors its own way') from None
+    check_skipped_module(generator, stock, ('forward', 'grid_anchors', '_grid_default_boxes'))
 
 
 def anchor_levels(

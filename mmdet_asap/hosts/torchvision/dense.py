@@ -16,15 +16,15 @@ from torchvision.models.detection.ssd import SSD
 from ...errors import InputError
 from ...ops.by_class import read_threshold
 from ...stages import DenseSettings, Detections, DistanceCoder, Level, dense_detections
-from ..conventions import count, greedy, grid_levels
-from ..inference import InferenceMixin
+from ..conventions import InferenceMixin, count, greedy, grid_levels
+from ..swap import mixin
 from .boxes import HOST, anchor_levels, as_dicts, check_coder, check_generator, coder_of
 
 Outputs = dict[str, list[Tensor]]  # each of a head's outputs, as a map for each level
 
 
 class _DenseMixin(InferenceMixin):
-    """It replaces `forward`, because `postprocess_detections` is not told the maps' sizes."""
+    """Replaces `forward`, because `postprocess_detections` is not told the maps' sizes."""
 
     host, stage, bypasses = HOST, 'detections', ('postprocess_detections',)
     first_label: ClassVar[int] = 0
@@ -52,6 +52,7 @@ class _DenseMixin(InferenceMixin):
         return dense_detections(outputs['cls_logits'], outputs['bbox_regression'], sizes, settings)
 
 
+@mixin('torchvision.retinanet')
 class RetinaNetMixin(_DenseMixin):
     replaces = RetinaNet
 
@@ -59,6 +60,7 @@ class RetinaNetMixin(_DenseMixin):
         return _settings(self, AnchorGenerator, coder=coder_of(self.box_coder))
 
 
+@mixin('torchvision.fcos')
 class FCOSMixin(_DenseMixin):
     replaces = FCOS
 
@@ -79,6 +81,7 @@ class FCOSMixin(_DenseMixin):
         return dense_detections(scores, distances, sizes, replace(settings, levels=tuple(points)))
 
 
+@mixin('torchvision.ssd')
 class SSDMixin(_DenseMixin):
     replaces, first_label = SSD, 1
 
@@ -110,7 +113,7 @@ def _settings(detector: Any, generator: type, **options: Any) -> DenseSettings:
 
 
 def _as_maps(rows: Tensor, maps: Sequence[Tensor], levels: Sequence[Level]) -> list[Tensor]:
-    """Views of a head's (B, anchors, D) rows as each level's (B, A * D, H, W) map."""
+    """Returns views of a head's (B, anchors, D) rows as each level's (B, A * D, H, W) map."""
     pairs = zip(maps, levels, strict=False)
     shapes = [(*own.shape[2:], len(level.templates)) for own, level in pairs]
     anchors = [height * width * per_cell for height, width, per_cell in shapes]

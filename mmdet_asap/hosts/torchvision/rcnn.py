@@ -10,7 +10,7 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import MultiScaleRoIAlign
 from torchvision.ops.poolers import LevelMapper
 
-from ...errors import InputError
+from ...errors import Unsupported
 from ...ops.arguments import check_threshold
 from ...ops.by_class import read_threshold
 from ...stages import (
@@ -25,14 +25,24 @@ from ...stages import (
     propose,
     soft_masks,
 )
-from ..conventions import count, finest_scale, greedy, numbered_rois
-from ..inference import InferenceMixin, PoolingMixin, ProposalsMixin, proposal_method
-from ..mixin import check_stock_methods
+from ..conventions import (
+    InferenceMixin,
+    PoolingMixin,
+    ProposalsMixin,
+    count,
+    finest_scale,
+    greedy,
+    numbered_rois,
+    proposal_method,
+)
+from ..stage import check_stock_methods
+from ..swap import mixin
 from .boxes import HOST, anchor_levels, as_dicts, check_generator, coder_of
 
 Sizes = list[tuple[int, int]]
 
 
+@mixin('torchvision.rpn')
 class RPNMixin(ProposalsMixin):
     host, replaces = HOST, RegionProposalNetwork
     bypasses = 'filter_proposals', '_get_top_n_idx'
@@ -64,8 +74,9 @@ class RPNMixin(ProposalsMixin):
         return [boxes for (boxes,) in per_image(counts, found.boxes.to(images.tensors.dtype))], {}
 
 
+@mixin('torchvision.pooler')
 class PoolerMixin(PoolingMixin):
-    host, replaces, bypasses = HOST, MultiScaleRoIAlign, ()
+    host, replaces = HOST, MultiScaleRoIAlign
 
     def stage_settings(self: Any, cfg: None) -> PoolingSettings:
         """It has no strides before its first batch."""
@@ -77,7 +88,7 @@ class PoolerMixin(PoolingMixin):
         # MobileNet's two maps have one stride, and all RoIs take the first.
         levels = 1 if len(self.scales) == 1 else mapper.k_max - mapper.k_min + 1
         if not 0 < levels <= len(self.scales):
-            raise InputError('its maps do not form a pyramid')
+            raise Unsupported('its maps do not form a pyramid, as our op needs.')
         return replace(
             settings,
             strides=tuple(1 / scale for scale in self.scales[:levels]),
@@ -98,9 +109,9 @@ class PoolerMixin(PoolingMixin):
         return pool(maps[: len(settings.strides)], numbered_rois(boxes), settings)
 
 
+@mixin('torchvision.roi_heads')
 class RoIHeadsMixin(InferenceMixin):
     host, replaces, stage, method = HOST, RoIHeads, 'final boxes', 'postprocess_detections'
-    bypasses = ()
 
     def stage_settings(self: Any, cfg: None) -> BoxSettings:
         return BoxSettings(
@@ -130,9 +141,9 @@ class RoIHeadsMixin(InferenceMixin):
         return tuple([image[name] for image in images] for name in ('boxes', 'scores', 'labels'))
 
 
+@mixin('torchvision.masks')
 class MasksMixin(InferenceMixin):
     host, replaces, stage, method = HOST, GeneralizedRCNNTransform, 'masks', 'postprocess'
-    bypasses = ()
 
     def stage_settings(self: Any, cfg: None) -> SoftMaskSettings:
         return SoftMaskSettings(padding=1)

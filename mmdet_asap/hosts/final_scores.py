@@ -1,0 +1,83 @@
+"""The mixins that run the final scores' step: the outermost model of a call runs it, once."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from torch import nn
+
+from ..errors import InputError
+from ..rescoring.final_scores import Classes, FinalScores
+from .table import Part, swapping
+
+# The detector whose step a caller further out will run.
+_deferred: ContextVar[Any] = ContextVar('deferred', default=None)
+
+
+class ScoredDetector:
+    """The mixin of a detector with a rescorer or final thresholds. Each host has a subclass."""
+
+    asap_final_scores: FinalScores
+
+    @staticmethod
+    def classes_of(detector: Any) -> Classes:
+        raise NotImplementedError
+
+    def final_step(self) -> FinalScores:
+        return self.asap_final_scores
+
+    def is_outermost(self: Any) -> bool:
+        """Tells whether this call must run the step."""
+        return _deferred.get() is not self and self.asap_final_scores.acts
+
+    @contextlib.contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Makes the detector give its own scores."""
+        token = _deferred.set(self)
+        try:
+            yield
+        finally:
+            _deferred.reset(token)
+
+    def __prepare_scriptable__(self) -> Any:
+        raise InputError(
+            'A rescorer or final thresholds cannot be traced or scripted: export a model without '
+            "them, or one of MMDetection's with `mmdet-asap export`."
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()  # type: ignore[misc]
+        return {**state, 'asap_final_scores': self.asap_final_scores.state()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        step = FinalScores.from_state(state['asap_final_scores'])
+        super().__setstate__({**state, 'asap_final_scores': step})  # type: ignore[misc]
+
+
+def is_scored(detector: nn.Module) -> bool:
+    # The hook of an older pickle learns of its detector only now.
+    for hook in list(detector._forward_hooks.values()):
+        getattr(hook, 'asap_migrate', id)(detector)
+    return isinstance(detector, ScoredDetector)
+
+
+def scored_parts(
+    model: nn.Module, detector_of: Callable[[Any], Any] = lambda module: None, merging: Any = None
+) -> Iterator[Part]:
+    """Yields each detector that has the step, and each model that merges such a one's views.
+
+    `detector_of` returns the detector of a merging model, which gets the mixin `merging`.
+    """
+    for path, module in model.named_modules():
+        if isinstance(module, ScoredDetector) and module.asap_final_scores.acts:
+            yield Part(path, module, 'final scores', [swapping([], object, 'final scores')])
+        elif (detector := detector_of(module)) is not None and is_scored(detector):
+            yield Part(path, module, 'final scores', [swapping([module], merging, 'final scores')])
+
+
+def apply_step(step: FinalScores, fields: dict[str, Any], *arguments: Any) -> None:
+    """Runs the step on an image's dict of fields, given its boxes, labels and size."""
+    boxes, labels, size = arguments
+    fields['scores'], rows = step(boxes, fields['scores'], labels, size)
+    fields.update({key: values[rows] for key, values in fields.items()})

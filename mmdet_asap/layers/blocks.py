@@ -1,0 +1,97 @@
+"""Fused forms of the blocks that every framework has: chains, residual blocks and pooling.
+
+Pairs are never guessed. A norm is folded only where a known `forward` passes a convolution's
+output to it alone.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .backend import Conv
+from .packing import Fuser, Packer, StockModule, Unfused
+
+
+class Residual:
+    """Runs convolutions, and adds the block's input, or `downsample`'s output, in the last."""
+
+    def __init__(self, convs: Sequence[Conv], downsample: Any) -> None:
+        *self.convs, self.last = convs
+        self.downsample = downsample
+        # Code that we do not know may keep a map, which must then not be overwritten.
+        steps = [
+            step for conv in convs if isinstance(conv, Unfused) for step in vars(conv).values()
+        ]
+        self.owns_maps = not any(map(has_stock_module, [*steps, downsample]))
+
+    def __call__(self, x: Tensor, inplace: bool = False) -> Tensor:
+        y = x
+        for conv in self.convs:
+            y = conv(y)
+        if self.downsample is None:
+            return self.last(y, x, inplace and self.owns_maps and y is not x)
+        shortcut = self.downsample(x)
+        return self.last(y, shortcut, self.owns_maps and _has_weights(self.downsample))
+
+
+def has_stock_module(twin: Any) -> bool:
+    if type(twin) is StockModule:
+        return True
+    return isinstance(twin, nn.Module) and any(map(has_stock_module, twin._modules.values()))
+
+
+def _has_weights(twin: Any) -> bool:
+    """A shortcut without weights may return its input, or a view of it."""
+    return bool(twin._parameters) or any(map(_has_weights, twin._modules.values()))
+
+
+def chain(layers: Sequence[Any], packer: Packer) -> Callable[[Any], Any]:
+    """Returns one call for twins that run one after another."""
+    steps: list[Any] = []
+    rest = list(layers)
+    while rest:
+        layer = rest.pop(0)
+        if packer.is_conv(layer):
+            norm = rest.pop(0) if rest and packer.is_norm(rest[0]) else None
+            activation = rest.pop(0) if rest and packer.activation(rest[0]) else None
+            steps.append(packer.conv(layer, norm, activation))
+        else:
+            steps.append(layer if type(layer) is StockModule else layer.forward)
+
+    def forward(input: Any) -> Any:
+        is_own = False  # whether nothing else holds the map
+        for step in steps:
+            if type(step) is Residual:
+                input, is_own = step(input, is_own), step.owns_maps
+            else:
+                input, is_own = step(input), False
+        return input
+
+    return forward
+
+
+def halved(input: Tensor) -> Tensor:
+    """MaxPool2d(3, 2, 1), without the int64 indices that torch always writes on a CPU."""
+    if not (input.is_cpu and input.shape[-1] % 2 == input.shape[-2] % 2 == 0):
+        return nn.functional.max_pool2d(input, 3, 2, 1)
+    for _ in range(2):  # rows, then columns
+        even, odd = input[..., ::2, :], input[..., 1::2, :]
+        peaks = torch.maximum(even, odd)
+        torch.maximum(peaks[..., 1:, :], odd[..., :-1, :], out=peaks[..., 1:, :])
+        input = peaks.mT
+    return input
+
+
+def _max_pool(pool: nn.MaxPool2d, packer: Packer) -> Callable[[Tensor], Tensor] | None:
+    window = pool.kernel_size, pool.stride, pool.padding, pool.dilation
+    return (
+        halved if window == (3, 2, 1, 1) and not (pool.ceil_mode or pool.return_indices) else None
+    )
+
+
+FUSERS: dict[type, Fuser] = {
+    nn.Sequential: lambda layers, packer: chain(list(layers._modules.values()), packer),
+    nn.MaxPool2d: _max_pool,
+}

@@ -1,0 +1,139 @@
+"""fp32 on a CPU, through the fused oneDNN ops that torch.compile calls."""
+
+import os
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils import fuse_conv_bn_weights
+
+from .backend import Backend, Conv, ConvNormAct, finish
+from .tensors import check_finite, large_zeros
+
+_LARGE_WEIGHT = 1 << 19  # values. MKL is as fast as oneDNN on smaller linear layers.
+
+# Before oneDNN 3.4, a channels-last kernel is built from freed memory if torch's cache of
+# descriptors outlasts oneDNN's cache of kernels. With one entry, each layer displaces the last.
+_IS_SOUND = torch.__version__ >= '2.4' or os.environ.get('LRU_CACHE_CAPACITY') == '1'
+UNSOUND = (
+    'torch before 2.4 can crash or go wrong on channels-last maps on a CPU. '
+    'Upgrade it, or start Python with LRU_CACHE_CAPACITY=1'
+)
+
+
+def is_unsound(device: torch.device) -> bool:
+    """Tells whether the device's layers must be left as in stock."""
+    return not _IS_SOUND and device.type == 'cpu'
+
+
+def has_onednn(weight: Tensor) -> bool:
+    mkldnn = torch.backends.mkldnn
+    is_fp32 = weight.is_cpu and weight.dtype == torch.float32
+    return is_fp32 and mkldnn.is_available() and mkldnn.enabled
+
+
+def folded(layer: ConvNormAct) -> tuple[Tensor, Tensor | None]:
+    """Returns the convolution's weight and bias, with its norm folded into them."""
+    if layer.norm is None:
+        return layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
+    weight, bias = fuse_conv_bn_weights(layer.weight, layer.bias, *layer.norm)
+    check_finite([bias])  # a negative variance shows here
+    return weight.detach(), bias.detach()
+
+
+class OneDNN(Backend):
+    dtype = torch.float32
+
+    @staticmethod
+    def runs_on(device: torch.device) -> bool:
+        return True
+
+    def conv(self, layer: ConvNormAct) -> Conv:
+        return PackedConv(layer, self.dtype)
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
+        return PackedLinear(weight, bias, self.dtype) if weight.numel() >= _LARGE_WEIGHT else None
+
+
+class PackedConv:
+    """A convolution, norm and activation as one op.
+
+    The best order of the weights depends on the map's size, so the first call packs them. Threads
+    that race to do so get equal results.
+    """
+
+    def __init__(self, layer: ConvNormAct, dtype: torch.dtype) -> None:
+        self.layer, self.dtype = layer, dtype
+        self.arguments: tuple | None = None
+        # Those of the op that adds onto a map. It can apply no other activation.
+        self.can_add = layer.activation.name in ('none', 'relu')
+
+    def __call__(self, x: Tensor, shortcut: Tensor | None = None, inplace: bool = False) -> Tensor:
+        if x.dtype is not self.dtype:
+            x = x.to(self.dtype)
+        if x.dim() != 4 or not x.numel():
+            weight, bias = (own if own is None else own.to(x) for own in folded(self.layer))
+            y = F.conv2d(x, weight, bias, *self.layer.geometry)
+            return finish(y, shortcut, self.layer.activation.call)
+        arguments = self.arguments or self._pack(x)
+        convolve = torch.ops.mkldnn._convolution_pointwise.default
+        if shortcut is None:
+            # These ops have no `out`, so the way to choose their memory is to add onto zeros.
+            zeros = large_zeros(self._shape(x), self.dtype) if self.can_add else None
+            return convolve(x, *arguments) if zeros is None else self._add_onto(zeros, x, arguments)
+        if inplace and self.can_add:
+            onto = shortcut.to(self.dtype).contiguous(memory_format=torch.channels_last)
+            return self._add_onto(onto, x, arguments)
+        y = convolve(x, *arguments[:-3], 'none', [], '')
+        return finish(y, shortcut, self.layer.activation.call)
+
+    def _pack(self, x: Tensor) -> tuple:
+        weight, bias = (own if own is None else own.to(self.dtype) for own in folded(self.layer))
+        stride, padding, dilation, groups = self.layer.geometry
+        geometry, (name, scalars, _) = (padding, stride, dilation, groups), self.layer.activation
+        packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, x.shape)
+        self.arguments = packed, bias, *geometry, name, list(scalars), ''
+        return self.arguments
+
+    def _shape(self, x: Tensor) -> tuple[int, int, int, int]:
+        """Returns the shape of the result."""
+        (batch, _, height, width), (channels, _, rows, columns) = x.shape, self.layer.weight.shape
+        stride, padding, dilation, _ = self.layer.geometry
+        height = (height + 2 * padding[0] - dilation[0] * (rows - 1) - 1) // stride[0] + 1
+        width = (width + 2 * padding[1] - dilation[1] * (columns - 1) - 1) // stride[1] + 1
+        return batch, channels, height, width
+
+    def _add_onto(self, onto: Tensor, x: Tensor, arguments: tuple) -> Tensor:
+        name = self.layer.activation.name
+        # By keyword, as the order differs between versions of torch.
+        return torch.ops.mkldnn._convolution_pointwise_.binary(
+            other=onto,
+            X=x.contiguous(memory_format=torch.channels_last),
+            W=arguments[0],
+            B=arguments[1],
+            **self.layer.geometry._asdict(),
+            binary_attr='add',
+            alpha=None,
+            unary_attr=None if name == 'none' else name,
+            unary_scalars=[],
+            unary_algorithm=None,
+        )
+
+
+class PackedLinear:
+    """torch gives fp32 products to MKL, which is a quarter slower than oneDNN on AMD's CPUs."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self.weight, self.dtype = weight, dtype
+        self.bias = None if bias is None else bias.detach().to(dtype)
+        self.packed: Tensor | None = None
+
+    def __call__(self, input: Tensor) -> Tensor:
+        x = input.to(self.dtype)
+        if not x.numel():
+            return F.linear(x, self.weight.to(x), self.bias)
+        if self.packed is None:
+            weight, rows = self.weight.detach().to(x), x.shape[:-1].numel()
+            self.packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+        return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.bias, 'none', [], '')
