@@ -126,7 +126,7 @@ def test_the_two_scale_config_takes_faster_rcnns_weights(nms):
     plain, scaled = (MODELS.build(cfg.model) for cfg in cfgs)
     assert list(plain.state_dict()) == list(scaled.state_dict())
     assert list(map(stock_class, plain.modules())) == list(map(stock_class, scaled.modules()))
-    assert len(scaled.predict.scales) == 2
+    assert len(scaled.asap_two_scale['scales']) == 2
 
 
 def test_the_papers_detector_trains_and_tests():

@@ -137,7 +137,7 @@ def test_a_subclass_with_its_own_code_is_left_with_the_reason(name, path, method
 
 
 def agnostic(boxes, scores, labels, threshold):
-    return torchvision.ops.nms(boxes, scores, threshold)[1:]  # so that it always shows
+    return torchvision.ops.nms(boxes, scores, threshold)[1::3]  # so that it always shows
 
 
 @pytest.mark.parametrize('is_later', [False, True])

@@ -29,10 +29,10 @@ pytestmark = pytest.mark.filterwarnings('error:mmdet_asap runs')
 @pytest.mark.parametrize('name', MODELS)
 def test_fp32_folds_every_norm_and_keeps_the_results(name, caplog):
     caplog.set_level(logging.INFO, 'mmdet_asap')
-    model = accelerate(stock(name), network='fp32')
+    model, expected = accelerate(stock(name), network='fp32'), stock_results(name)
     with Ops() as ops:
         # This random network magnifies rounding: stock is as far from its own result in fp64.
-        assert_same(predict(model), stock_results(name), slack=10 if 'mobilenet' in name else 1)
+        assert_same(predict(model), expected, slack=10 if 'mobilenet' in name else 1)
     assert 'mkldnn::_convolution_pointwise' in ops.names
     assert not any('batch_norm' in op for op in ops.names)
     assert any(re.search(r' ([1-9]\d*) of \1 batch norms folded', line) for line in logged(caplog))

@@ -37,7 +37,8 @@ class ScoredMixin(ScoredDetector):
             raise InputError(
                 'With do_postprocess=False the detections may be one view of several, which a '
                 'rescorer or thresholds must not change. Build a GeneralizedRCNNWithTTA and its '
-                'model anew, and call mmdet_asap.accelerate on it. Otherwise leave do_postprocess on.'
+                'model anew, and call mmdet_asap.accelerate on it. Otherwise leave '
+                'do_postprocess on.'
             )
         return self.run_scored(inference, batched_inputs, *args, **kwargs)
 
