@@ -22,8 +22,8 @@ from ..stages import (
     ASAPNMS,
     DeltaCoder,
     Level,
+    NMSConfig,
     ProposalNMS,
-    Rule,
     anchor_level,
     can_pool,
     read_rule,
@@ -159,7 +159,7 @@ def delta_coder(weights: Any, clamp: float, clip: bool = True) -> DeltaCoder:
     return DeltaCoder(stds=tuple(stds), clip=clip, log_ratio_range=(-math.inf, clamp))
 
 
-def greedy(name: str, iou_threshold: Any) -> Rule:
+def greedy(name: str, iou_threshold: Any) -> NMSConfig:
     return read_rule(dict(iou_threshold=read_threshold(name, iou_threshold, check_fraction)))
 
 

@@ -17,7 +17,7 @@ from ..hosts.mmdet.two_scale import TwoScaleMixin
 from ..hosts.stage import check_stock_methods
 from ..hosts.swap import swap
 from ..ops.arguments import check_positive
-from ..ops.rule import read_rule
+from ..ops.nms_config import read_rule
 from ..ops.runtime import build
 from ..rescoring.final_scores import Thresholds, read_thresholds
 from ..stages import ProposalSettings

@@ -15,8 +15,8 @@ from torch import Tensor
 from .arguments import as_limit, check_threshold
 from .by_class import least_and_each, read_threshold
 from .decoding import LOG_RATIO_RANGE, coder_numbers, frames
+from .nms_config import NMSConfig, hard_nms_config, soft_nms_config
 from .padding import fake_batch, padded_size
-from .rule import Rule, hard_rule, soft_rule
 from .runtime.dispatch import can_read, declare
 from .runtime.self_check import Samples
 
@@ -69,7 +69,7 @@ def detect(
         numbers = coder_numbers(coder.means, coder.stds, coder.log_ratio_range)
     least, each = least_and_each(read_threshold('score_threshold', settings.score_threshold))
 
-    def run(nms: Rule) -> Detections:
+    def run(nms: NMSConfig) -> Detections:
         found = op(
             **own,
             frames=listed,
@@ -111,7 +111,9 @@ def _fake_box(logits: Sequence[Tensor], max_num: int, **_: Any) -> tuple[Tensor,
     return fake_batch(logits[0], batch, most * (logits[0].shape[-1] - 1), max_num)
 
 
-def _shared_case(activation: str, rule: Rule, floors: tuple[float, ...] = ()) -> dict[str, Any]:
+def _shared_case(
+    activation: str, rule: NMSConfig, floors: tuple[float, ...] = ()
+) -> dict[str, Any]:
     case = dict(rule._asdict(), activation=ACTIVATIONS.index(activation), coder=_PLAIN_CODER)
     case.update(frames=[0, 150, 90, 1, 1, 0, 120, 96, 2, 0.5], frame_rows=None, min_size=2)
     case.update(score_thr=0.1, class_score_thrs=floors)
@@ -119,8 +121,8 @@ def _shared_case(activation: str, rule: Rule, floors: tuple[float, ...] = ()) ->
 
 
 def _dense_cases() -> Iterator[dict[str, Any]]:
-    samples, usual = Samples(), hard_rule(0.5, 0, 0, 200)
-    by_class = hard_rule((0.5, 0.2, 0.7, 0.4), 0, 0, 200), (0.1, 0.6, 0.3, 0.2)
+    samples, usual = Samples(), hard_nms_config(0.5, 0, 0, 200)
+    by_class = hard_nms_config((0.5, 0.2, 0.7, 0.4), 0, 0, 200), (0.1, 0.6, 0.3, 0.2)
 
     def maps(depth: int) -> list[Tensor]:
         levels = samples.scores(2, 2 * depth, 9, 12), samples.scores(2, 2 * depth, 4, 6).half()
@@ -141,7 +143,7 @@ def _box_cases() -> Iterator[dict[str, Any]]:
     samples, counts = Samples(), (40, 15)
     rois = [samples.boxes(count) for count in counts]
     logits, deltas = ([samples.scores(count, width) for count in counts] for width in (4, 12))
-    case = _shared_case('softmax', soft_rule(0.3, 0.5, 0.1, 'linear', 0, 9))
+    case = _shared_case('softmax', soft_nms_config(0.3, 0.5, 0.1, 'linear', 0, 9))
     yield dict(case, rois=rois, logits=logits, deltas=deltas)
 
 

@@ -22,8 +22,8 @@ from .by_class import (
     only_above,
     read_threshold,
 )
+from .nms_config import NMSConfig, either_threshold, hard_nms_config, read_rule, soft_nms_config
 from .padding import fake_nms, longs, trim
-from .rule import Rule, either_threshold, hard_rule, read_rule, soft_rule
 from .runtime.dispatch import can_read, declare
 from .runtime.self_check import Samples
 
@@ -61,7 +61,7 @@ def nms(
     threshold = either_threshold(iou_threshold, iou_thr)
     if threshold is None:
         raise InputError('nms needs an iou_threshold: pass one between 0 and 1.')
-    rule = hard_rule(threshold, offset, score_threshold, max_num, overlap, merge)
+    rule = hard_nms_config(threshold, offset, score_threshold, max_num, overlap, merge)
     return suppress(boxes, scores, None, rule)
 
 
@@ -85,7 +85,7 @@ def soft_nms(
     if iou_thr is not None:
         given = None if iou_threshold is _SOFT_IOU else iou_threshold
         iou_threshold = either_threshold(given, iou_thr)
-    rule = soft_rule(iou_threshold, sigma, min_score, method, offset, max_num)
+    rule = soft_nms_config(iou_threshold, sigma, min_score, method, offset, max_num)
     return suppress(boxes, scores, None, rule)
 
 
@@ -109,7 +109,7 @@ def batched_nms(
 
 def read_batched(
     boxes: Any, scores: Any, labels: Any, nms_cfg: Any, class_agnostic: bool = False
-) -> tuple[Any, Any, Rule]:
+) -> tuple[Any, Any, NMSConfig]:
     """Converts the arguments of `batched_nms` to the scores, labels and settings of `suppress`."""
     if hasattr(nms_cfg, 'keys'):
         class_agnostic = nms_cfg.get('class_agnostic', class_agnostic)
@@ -173,7 +173,7 @@ def multiclass_nms(
     return result if return_inds else result[:2]
 
 
-def suppress(boxes: Array, scores: Array, labels: Any, rule: Rule) -> tuple[Array, Array]:
+def suppress(boxes: Array, scores: Array, labels: Any, rule: NMSConfig) -> tuple[Array, Array]:
     """`batched_nms` with settings that are already checked. With no labels, all boxes compete."""
     # Plain tensors skip the conversions, as a small call takes only microseconds.
     is_plain = type(boxes) is type(scores) is Tensor and scores.ndim == 1
@@ -189,7 +189,7 @@ def suppress(boxes: Array, scores: Array, labels: Any, rule: Rule) -> tuple[Arra
     return like_input(result, boxes, corners, ranks, rule)
 
 
-def match_boxes(boxes: Tensor, scores: Tensor, labels: Tensor | None, rule: Rule) -> Any:
+def match_boxes(boxes: Tensor, scores: Tensor, labels: Tensor | None, rule: NMSConfig) -> Any:
     """NMS for tiles. Returns a padded result, and for each box the row that holds it, or -1."""
     return _match_boxes(
         boxes=boxes,
@@ -206,7 +206,11 @@ def match_boxes(boxes: Tensor, scores: Tensor, labels: Tensor | None, rule: Rule
 
 
 def like_input(
-    result: Sequence[Tensor], given: Any, boxes: Tensor, scores: Tensor, rule: Rule | None = None
+    result: Sequence[Tensor],
+    given: Any,
+    boxes: Tensor,
+    scores: Tensor,
+    rule: NMSConfig | None = None,
 ) -> tuple[Any, Any]:
     """Trims a result. It gets the input's gradient, or is numpy if no tensor was `given`."""
     dets, indices = trim(result)
@@ -221,7 +225,7 @@ def wants_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def _with_gradient(dets: Tensor, boxes: Tensor, scores: Tensor, rule: Rule | None) -> Tensor:
+def _with_gradient(dets: Tensor, boxes: Tensor, scores: Tensor, rule: NMSConfig | None) -> Tensor:
     """Rebuilds `dets` from the kept input rows, except for merged boxes and decayed scores."""
     kept_boxes = dets[:, :4] if rule and rule.merges else boxes.float()
     kept_scores = dets[:, 4] if rule and rule.is_soft else scores.float()
@@ -232,7 +236,7 @@ def _suppress_classes(
     boxes: Tensor,
     scores: Tensor,
     threshold: Threshold,
-    rule: Rule,
+    rule: NMSConfig,
     class_agnostic: bool,
     factors: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
@@ -267,7 +271,7 @@ def _suppress_classes(
 
 
 def _check_shapes(
-    boxes: Tensor, scores: Tensor, factors: Tensor | None, threshold: Threshold, rule: Rule
+    boxes: Tensor, scores: Tensor, factors: Tensor | None, threshold: Threshold, rule: NMSConfig
 ) -> None:
     """Checks the arguments for the steps in torch. The op checks its own."""
     rows, classes = (scores.shape[0], scores.shape[1] - 1) if scores.ndim == 2 else (-1, -1)
@@ -283,7 +287,7 @@ def _check_shapes(
 
 
 def _match_classes(
-    boxes: Tensor, scores: Tensor, rule: Rule, class_agnostic: bool, factors: Tensor | None
+    boxes: Tensor, scores: Tensor, rule: NMSConfig, class_agnostic: bool, factors: Tensor | None
 ) -> tuple[Tensor, ...]:
     """`multiclass_nms` for tiles, on (N, C) scores with NaN for those below the threshold."""
     rows, labels = (~scores.isnan()).nonzero().unbind(1)
@@ -303,13 +307,13 @@ def _fake_match(boxes: Tensor, max_num: int, **_: Any) -> tuple[Tensor, ...]:
 
 
 def _nms_cases() -> Iterator[dict[str, Any]]:
-    samples, rule = Samples(), hard_rule((0.4, 0.2), 1, 0, -1)
+    samples, rule = Samples(), hard_nms_config((0.4, 0.2), 1, 0, -1)
     boxes, scores = samples.boxes(1200), samples.scores(1200)
     yield dict(rule._asdict(), boxes=boxes, scores=scores, labels=torch.arange(1200) % 2)
 
 
 def _multiclass_cases() -> Iterator[dict[str, Any]]:
-    samples, rule = Samples(), soft_rule(0.3, 0.5, 0.05, 'gaussian', 0, 200)
+    samples, rule = Samples(), soft_nms_config(0.3, 0.5, 0.05, 'gaussian', 0, 200)
     boxes, scores, factors = samples.boxes(1200), samples.scores(1200, 3), samples.uniform(1200)
     options = dict(rule._asdict(), score_thr=0.1, class_agnostic=False)
     yield dict(options, boxes=boxes, scores=scores, factors=factors)

@@ -10,7 +10,7 @@ Shapes:
 """
 
 from ..ops.detections import Detections
-from ..ops.rule import Rule, read_rule
+from ..ops.nms_config import NMSConfig, read_rule
 from .boxes import BoxSettings, final_boxes
 from .coders import (
     CellCoder,
@@ -45,10 +45,10 @@ __all__ = [
     'Level',
     'MaskSettings',
     'MaxPoolNMS',
+    'NMSConfig',
     'PoolingSettings',
     'ProposalNMS',
     'ProposalSettings',
-    'Rule',
     'SoftMaskSettings',
     'anchor_level',
     'at_least',

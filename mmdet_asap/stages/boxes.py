@@ -12,7 +12,7 @@ from ..ops.arguments import as_limit, as_tensor
 from ..ops.by_class import check_count, least_and_each, read_threshold
 from ..ops.detections import Detections, box_op, detect
 from ..ops.greedy import wants_gradient
-from ..ops.rule import Rule
+from ..ops.nms_config import NMSConfig
 from ..ops.runtime.dispatch import lacks_kernel
 from .candidates import Candidates, above_their_class, search_best_first
 from .coders import Coder, DeltaCoder, Scale, Size, listed, rescaled, scores_of_large
@@ -24,7 +24,7 @@ from .results import Kept, check_nms, emptied, padded, survivors
 class BoxSettings:
     """The settings of `final_boxes`."""
 
-    nms: Rule
+    nms: NMSConfig
     coder: Coder = DeltaCoder()
     score_threshold: float | Sequence[float] = 0.05  # scores must exceed it, or their class's
     limit: int | None = 100  # for each image. None: all

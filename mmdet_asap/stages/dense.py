@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..ops.arguments import as_levels, as_limit, to_device
 from ..ops.by_class import Threshold, as_column, check_count, least_and_each, read_threshold
 from ..ops.detections import ACTIVATIONS, MAX_STEPS, Coding, Detections, dense_op, detect
-from ..ops.rule import Rule
+from ..ops.nms_config import NMSConfig
 from ..ops.runtime.dispatch import lacks_kernel
 from .candidates import Candidates, above_their_class, best_of_each_class, search_best_first
 from .coders import (
@@ -60,7 +60,7 @@ class DenseSettings:
 
     levels: tuple[Level, ...]
     channels: int
-    nms: Rule | None
+    nms: NMSConfig | None
     coder: Coder = DeltaCoder()
     activation: Literal['sigmoid', 'softmax', 'none'] | Callable[[Tensor], Tensor] = 'sigmoid'
     # Scores must exceed it, before any factor. One value, or one for each class.

@@ -10,12 +10,12 @@ from torch.jit import is_tracing
 from ..errors import InputError
 from ..ops.detections import Detections
 from ..ops.greedy import suppress
+from ..ops.nms_config import NMSConfig
 from ..ops.padding import is_mostly_padding
-from ..ops.rule import Rule
 
 
 def check_nms(nms: object) -> None:
-    if not isinstance(nms, Rule):
+    if not isinstance(nms, NMSConfig):
         raise InputError(f'nms is {nms!r}: pass read_rule(dict(type=..., iou_threshold=...)).')
 
 
@@ -27,7 +27,7 @@ class Kept(NamedTuple):
     labels: Tensor
 
 
-def survivors(candidates: Kept, rule: Rule, class_agnostic: bool) -> Kept:
+def survivors(candidates: Kept, rule: NMSConfig, class_agnostic: bool) -> Kept:
     """Runs NMS on one image's candidates."""
     boxes, scores, labels = candidates
     dets, rows = suppress(boxes, scores, None if class_agnostic else labels, rule)

@@ -12,7 +12,8 @@ from mmdet_asap.analysis.kernels.page import Page, Row
 from mmdet_asap.analysis.kernels.workloads import Workload, workloads
 from mmdet_asap.analysis.timing import Call, race
 from mmdet_asap.ops.runtime import cuda, nvcc, self_check, toolchain
-from mmdet_asap.ops.runtime.declarations import OPS, cuda_ops
+from mmdet_asap.ops.runtime.build import FAKES
+from mmdet_asap.ops.runtime.self_check import cuda_ops
 
 _OPS = (
     'Each kernel on the small cases of its check, in ms a call. This shows what a call costs '
@@ -43,7 +44,7 @@ class Run:
         if self.has_gpu:
             for name in cuda_ops():
                 self._step(_OPS, {'Op': name}, partial(self._op, name))
-            others = ', '.join(name for name in OPS if name not in cuda_ops())
+            others = ', '.join(name for name in FAKES if name not in cuda_ops())
             self.page.notes.append(f'These ops have no CUDA kernel: {others}.')
         for workload in workloads(box_counts):
             self._step(_WORKLOADS, {'Workload': workload.title}, partial(self._workload, workload))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...ops import NeighborTable
 from ...ops.detections import ACTIVATIONS
-from ...ops.rule import Rule, hard_rule
+from ...ops.nms_config import NMSConfig, hard_nms_config
 from .boxes import Priors, clip_and_scale, decode, from_deltas
 from .nms import Candidates, padded, suppress, suppress_neighbours, usable
 from .tensors import (
@@ -60,12 +60,12 @@ class _Options(NamedTuple):
         return only(op.Greater(scores, floats(self.score_threshold)), scores)
 
 
-def _read_options(arguments: Sequence[Any]) -> tuple[_Options, Rule]:
-    own, numbers = len(_Options._fields) - 1, len(Rule._fields) - 1
+def _read_options(arguments: Sequence[Any]) -> tuple[_Options, NMSConfig]:
+    own, numbers = len(_Options._fields) - 1, len(NMSConfig._fields) - 1
     # A graph leaves out the last arguments where they have their defaults.
     ious, floors = (*arguments[own + numbers :], (), ())[:2]
     options, rule = (*arguments[:own], floors), (*arguments[own : own + numbers], tuple(ious))
-    return _Options._make(options), Rule._make(rule)
+    return _Options._make(options), NMSConfig._make(rule)
 
 
 def rpn_proposals(
@@ -85,7 +85,7 @@ def rpn_proposals(
     if any(gammas := [table.gamma for table in tables]):
         kept = suppress_neighbours(found, op.Concat(*anchors, axis=1), gammas, threshold, limit)
     else:
-        kept = suppress(found, len(tables), hard_rule(threshold, 0, 0, -1), limit)
+        kept = suppress(found, len(tables), hard_nms_config(threshold, 0, 0, -1), limit)
     boxes, scores, numbers, counts = padded(found._replace(scores=kept), limit)
     scores = op.Where(op.Less(numbers, longs(0)), scores, op.Sigmoid(scores))
     return boxes, scores, numbers, counts
@@ -173,7 +173,9 @@ def box_detections(rois: Any, logits: Any, deltas: Any, *rest: Any) -> Any:
     return _detections(found, classes, length(all_scores, 1), options, rule)
 
 
-def _detections(found: Candidates, classes: int, most: Value, options: _Options, rule: Rule) -> Any:
+def _detections(
+    found: Candidates, classes: int, most: Value, options: _Options, rule: NMSConfig
+) -> Any:
     found = usable(found, options.min_size, rule.score_threshold)
     limit = at_most(most, rule.max_num)
     kept = suppress(found, 1 if options.class_agnostic else classes, rule, limit)

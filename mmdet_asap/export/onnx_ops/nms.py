@@ -4,7 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from ...ops.rule import HARD, SOFT_METHODS, Rule
+from ...ops.nms_config import HARD, SOFT_METHODS, NMSConfig
 from . import loops
 from .boxes import for_nms, is_usable
 from .tensors import (
@@ -36,7 +36,7 @@ def usable(candidates: Candidates, min_size: float, floor: float) -> Candidates:
     return Candidates(boxes, only(passing, scores), labels)
 
 
-def suppress(candidates: Candidates, groups: int, rule: Rule, limit: Value) -> Value:
+def suppress(candidates: Candidates, groups: int, rule: NMSConfig, limit: Value) -> Value:
     """Runs NMS within each of `groups` labels. Returns (B, N) scores, `ABSENT` unless kept."""
     boxes, scores = for_nms(candidates.boxes, rule.offset), candidates.scores
     labels = candidates.labels if groups > 1 else op.Mul(candidates.labels, longs(0))

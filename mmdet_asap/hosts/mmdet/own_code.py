@@ -18,7 +18,7 @@ from ... import ops
 from ...errors import InputError, Unsupported
 from ...layers.code import read_code
 from ...ops.by_class import as_column, check_count, least_and_each, only_above, read_threshold
-from ...stages.sites import divide
+from ...stages.levels import divide
 from ..stage import warn_of_stock
 from ..swap import mixin
 from .extra_options import is_our_nms, refuse_merge

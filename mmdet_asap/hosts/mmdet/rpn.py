@@ -18,7 +18,7 @@ from torch.jit import is_tracing
 from ...errors import InputError, Unsupported
 from ...ops import Proposals
 from ...ops.arguments import as_limit, check_threshold
-from ...ops.rule import either_threshold
+from ...ops.nms_config import either_threshold
 from ...stages import (
     ASAPNMS,
     MaxPoolNMS,

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from ...errors import InputError
 from ...ops.arguments import as_numbers, as_tensor, as_whole
-from ...ops.greedy import read_batched, suppress
-from ...ops.matching import match_boxes
-from ...ops.survivors import trim
+from ...ops.greedy import match_boxes, read_batched, suppress
+from ...ops.padding import trim
 from .settings import instances
 
 _MOST_MASK_BYTES = 16 << 30  # as in paste_masks

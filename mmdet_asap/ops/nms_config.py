@@ -25,7 +25,7 @@ _OPTIONS = {
 }
 
 
-class Rule(NamedTuple):
+class NMSConfig(NamedTuple):
     """Checked NMS settings. The fields are the last arguments of the compiled NMS ops."""
 
     method: int
@@ -53,21 +53,21 @@ class Rule(NamedTuple):
     def merges(self) -> bool:
         return self.method >= _MERGE_BY_IOU
 
-    def limited_to(self, max_num: int) -> 'Rule':
+    def limited_to(self, max_num: int) -> 'NMSConfig':
         """The same with the smaller of the two limits. 0 or less is no limit."""
         if max_num <= 0 or 0 < self.max_num <= max_num:
             return self
-        return Rule(*self[:-2], max_num, self.class_ious)
+        return NMSConfig(*self[:-2], max_num, self.class_ious)
 
 
-def hard_rule(
+def hard_nms_config(
     iou_threshold: Any,
     offset: int,
     score_threshold: float,
     max_num: int,
     overlap: str = 'iou',
     merge: bool = False,
-) -> Rule:
+) -> NMSConfig:
     if not isinstance(overlap, str) or overlap not in _HARD_METHODS:
         raise InputError(f"overlap is {overlap!r}: use 'iou' or 'smaller'.")
     if merge not in (False, True):
@@ -79,16 +79,16 @@ def hard_rule(
         floor = given if given > 0 else floor
     method, limit = _HARD_METHODS[overlap][bool(merge)], as_limit('max_num', max_num)
     least, each = _ious(iou_threshold)
-    return Rule(method, least, 0.0, 0.0, _as_offset(offset), floor, limit, each)
+    return NMSConfig(method, least, 0.0, 0.0, _as_offset(offset), floor, limit, each)
 
 
-def soft_rule(
+def soft_nms_config(
     iou_threshold: Any, sigma: float, min_score: float, method: str, offset: int, max_num: int
-) -> Rule:
+) -> NMSConfig:
     if not isinstance(method, str) or method not in SOFT_METHODS:
         raise InputError(f"Soft-NMS has no method {method!r}: use 'linear', 'gaussian' or 'naive'.")
     least, each = _ious(iou_threshold)
-    return Rule(
+    return NMSConfig(
         SOFT_METHODS[method],
         least,
         (check_positive if method == 'gaussian' else as_number)('sigma', sigma),
@@ -126,13 +126,13 @@ def _as_offset(offset: Any) -> int:
     return int(offset)
 
 
-def read_rule(nms_cfg: Mapping[str, Any] | None) -> Rule:
+def read_rule(nms_cfg: Mapping[str, Any] | None) -> NMSConfig:
     """Checks and converts a dict such as `dict(type='nms', iou_threshold=0.5)`.
 
     An unsupported type or option raises InputError. None suppresses nothing.
     """
     if nms_cfg is None:
-        return hard_rule(1.0, 0, 0, -1)
+        return hard_nms_config(1.0, 0, 0, -1)
     if not hasattr(nms_cfg, 'keys'):
         raise InputError(f"nms_cfg is {nms_cfg!r}: pass dict(type='nms', iou_threshold=...).")
     # ConfigDict's own look-ups are several times slower.
@@ -154,8 +154,8 @@ def read_rule(nms_cfg: Mapping[str, Any] | None) -> Rule:
     offset, max_num = cfg.get('offset', 0), cfg.get('max_num', -1)
     if kind == 'soft_nms':
         decay = cfg.get('sigma', 0.5), cfg.get('min_score', 1e-3), cfg.get('method', 'linear')
-        return soft_rule(0.3 if threshold is None else threshold, *decay, offset, max_num)
+        return soft_nms_config(0.3 if threshold is None else threshold, *decay, offset, max_num)
     if threshold is None:
         raise InputError("NMS type 'nms' needs an iou_threshold: add one to its config.")
     matching = cfg.get('overlap', 'iou'), cfg.get('merge', False)
-    return hard_rule(threshold, offset, cfg.get('score_threshold', 0), max_num, *matching)
+    return hard_nms_config(threshold, offset, cfg.get('score_threshold', 0), max_num, *matching)

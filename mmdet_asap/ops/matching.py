@@ -1,3 +1,0 @@
-from .greedy import match_boxes
-
-__all__ = ['match_boxes']

@@ -1,4 +1,0 @@
-from .build import FAKES as OPS
-from .self_check import cuda_ops
-
-__all__ = ['OPS', 'cuda_ops']

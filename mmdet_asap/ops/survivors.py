@@ -1,3 +1,0 @@
-from .padding import trim
-
-__all__ = ['trim']

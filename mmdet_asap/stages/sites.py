@@ -1,3 +1,0 @@
-from .levels import divide
-
-__all__ = ['divide']
