@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from mmdet_asap import __version__
-from mmdet_asap.exits import one_line_errors
+from mmdet_asap.cli.exits import one_line_errors
 
 _COMMANDS = {
     'setup': 'build what is missing, and report versions',

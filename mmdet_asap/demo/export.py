@@ -7,7 +7,6 @@ import torch
 
 from mmdet_asap.engine.checkpoints import read_checkpoint
 from mmdet_asap.errors import InputError
-from mmdet_asap.exits import one_line_errors
 from mmdet_asap.files import refuse_to_overwrite, replacing
 
 
@@ -32,5 +31,7 @@ if __name__ == '__main__':
     parser = argparse.ArgumentParser(description=export.__doc__)
     parser.add_argument('source', help='a checkpoint that training wrote')
     parser.add_argument('target', help='the file to write')
-    with one_line_errors():
+    try:
         export(**vars(parser.parse_args()))
+    except InputError as error:
+        parser.exit(1, f'mmdet-asap: error: {error}\n')
