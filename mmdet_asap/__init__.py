@@ -11,7 +11,7 @@ from typing import Any
 __version__ = '0.2.0'
 
 _HOMES = {
-    'config': 'shipped',
+    'config': 'engine.configs',
     'ASAPNMS': 'models',
     'ASAPRPNHead': 'models',
     'accelerate': 'acceleration',

@@ -23,7 +23,7 @@ LAYERS = [
     ['layers', 'rescoring'],
     ['stages', 'coco'],
     ['ops'],
-    ['files', 'shipped'],
+    ['files'],
     ['errors'],
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}

@@ -12,9 +12,8 @@ from mmengine.registry import init_default_scope
 from mmdet_asap.analysis.inputs import Inputs
 from mmdet_asap.analysis.report import printable
 from mmdet_asap.engine.checkpoints import choose_checkpoint, read_checkpoint
-from mmdet_asap.engine.configs import load_config
+from mmdet_asap.engine.configs import config, load_config
 from mmdet_asap.errors import InputError
-from mmdet_asap.shipped import config
 
 
 class Choice(NamedTuple):

@@ -1,22 +1,37 @@
 """Finds and loads a config, applies the command line's changes to it, and checks its data."""
 
+from __future__ import annotations
+
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
-
-from mmengine import Config
-from mmengine.config import config as loader
+from typing import IO, TYPE_CHECKING, Any
 
 from mmdet_asap.errors import ASAPError, InputError
-from mmdet_asap.shipped import config
+
+if TYPE_CHECKING:  # `config` must import without torch, which mmengine brings in.
+    from mmengine import Config
 
 _COCO = 'http://images.cocodataset.org'
 _INPUT_KEYS = (
     'ann_file proposal_file label_file meta_file hierarchy_file image_level_ann_file '
     'load_from test_checkpoint checkpoint pretrained rescorer'
 ).split()
+
+
+def config(name: str) -> str:
+    """The path of a shipped config, such as 'asap_faster_rcnn.py' or 'demo/retinanet.py'.
+
+    A user's config inherits it with ``_base_ = __import__('mmdet_asap').config(name)``.
+    """
+    package = Path(__file__).resolve().parents[1]
+    # A wheel has the configs inside the package; a checkout has them beside it.
+    folder = package / 'configs' if (package / 'configs').is_dir() else package.parent / 'configs'
+    if not (folder / name).is_file():
+        names = sorted(path.name for path in folder.glob('*.py'))
+        raise InputError(f'There is no shipped config {name!r}. Choose from: {", ".join(names)}.')
+    return str(folder / name)
 
 
 def load_config(
@@ -31,13 +46,15 @@ def load_config(
     `options` are those of --cfg-options. They win over `data_root`. The data of `splits` (of
     'train', 'val' and 'test') must exist, unless the config turns that split off.
     """
+    from mmengine.config import config as loader
+
     # mmengine stops at the byte order mark that Windows editors write, and has no setting for it.
     vars(loader)['open'] = _open_config
     path = _locate(str(path))
     if path.endswith(('.pth', '.pt', '.ckpt')):
         raise InputError(f'{path} is a checkpoint. Give the config first, and then the checkpoint.')
     try:
-        cfg = Config.fromfile(path)
+        cfg = loader.Config.fromfile(path)
     except ASAPError:
         raise
     except Exception as error:  # A config is a program, and can raise anything.
