@@ -182,6 +182,7 @@ _OLD: dict[str, dict[str, Any]] = {
     'models.recipes': {'FastRPNHead': 'hosts.mmdet.rpn:RPNMixin', 'new_head': _new_head},
     'models.rpn_head': {**_same('models', 'ASAPRPNHead'), 'Plan': SimpleNamespace},  # a cache
     'models.two_scale': {**_same('models.registered', 'two_scale'), 'ScaledPredictor': _Patch},
+    'ops.rule': {**_same('ops.nms_config', 'read_rule'), 'Rule': 'ops.nms_config:NMSConfig'},
     'rescoring.detector': {
         **_same('acceleration', 'attach_rescorer', 'attach_thresholds'),
         '_RescoredMerge': _Patch,
@@ -189,6 +190,7 @@ _OLD: dict[str, dict[str, Any]] = {
     },
     'rescoring.hooks': {'_Detectron2Hook': _Detectron2Hook, '_TorchvisionHook': _TorchvisionHook},
     'rescoring.options': {'ScoreOptions': _ScoreOptions},
+    'shipped': _same('engine.configs', 'config'),
 }
 
 

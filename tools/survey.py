@@ -1,7 +1,8 @@
 """Builds MMDetection's stock configs, and reports what `accelerate` does to each.
 
 For one config of each accelerated head class, it also compares the detections with stock's.
-It compares every accelerated RoI extractor and mask head with stock too, in both memory layouts.
+It compares every accelerated RoI extractor and mask head with stock too, in both memory layouts,
+and each class of layer under `network`.
 Nothing is downloaded: weights are left unset, or random for the comparison.
 """
 
@@ -11,6 +12,7 @@ import copy
 import functools
 import json
 import logging
+import math
 import os
 import sys
 import textwrap
@@ -22,7 +24,7 @@ from typing import Any, NamedTuple
 
 import mmdet
 import torch
-from mmdet.models import BaseRoIExtractor, FCNMaskHead
+from mmdet.models import BaseDetector, BaseRoIExtractor, FCNMaskHead
 from mmdet.models.dense_heads import CentripetalHead, CornerHead, GuidedAnchorHead, SSDHead
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
@@ -33,16 +35,19 @@ from mmengine.structures import InstanceData
 from rich.progress import track
 from torch import nn
 
+from mmdet_asap import accelerate, explain
 from mmdet_asap.analysis.roi_parity import gives_stock_results
 from mmdet_asap.engine.configs import sections
 from mmdet_asap.errors import InputError
-from mmdet_asap.files import check_output, replacing
+from mmdet_asap.files import check_output, refuse_foreign, replacing
 from mmdet_asap.hosts.mmdet.table import accelerate_stages, with_test_cfg
 from mmdet_asap.hosts.swap import stock_class
 from mmdet_asap.hosts.table import Row
+from mmdet_asap.layers.tensors import floats
 
 STOCK = Path(mmdet.__file__).parent / '.mim'
 IMAGE_SIZE = (384, 384)  # the least that every neck and head takes
+LAYERS_SIZE = (128, 256)
 ROI_PARTS = BaseRoIExtractor, FCNMaskHead
 
 
@@ -135,13 +140,12 @@ def survey(name: str) -> Entry | None:
 
 
 def layer_classes(model: nn.Module) -> list[str]:
-    """Returns the names of the framework's classes that are in the backbone, neck and heads."""
-    kinds = {stock_class(module) for module in model.modules()}
-    return sorted(
-        kind.__name__
-        for kind in kinds
-        if kind.__module__.startswith(('mmdet.', 'mmcv.')) and '.losses.' not in kind.__module__
-    )
+    """Returns the names of the classes that define a `forward` in a detector's layers."""
+    is_detector = isinstance(model, BaseDetector) and hasattr(model, 'backbone')
+    forwards = {
+        stock_class(m).forward for m in model.modules() if is_detector and any(m.parameters())
+    }
+    return sorted({forward.__qualname__.partition('.')[0] for forward in forwards})
 
 
 def stock_roi_parts(model: nn.Module) -> dict[str, tuple[nn.Module, Any]]:
@@ -175,16 +179,7 @@ def compare(name: str) -> tuple[int, bool] | None:
     for module in model.modules():
         make_it_detect(module)
     image = torch.zeros(1, 3, *IMAGE_SIZE)
-    sample = DetDataSample(
-        metainfo={
-            'img_shape': IMAGE_SIZE,
-            'pad_shape': IMAGE_SIZE,
-            'batch_input_shape': IMAGE_SIZE,
-            'ori_shape': (IMAGE_SIZE[0] // 2, IMAGE_SIZE[1] // 2),
-            'scale_factor': (2.0, 2.0),
-            'border': [0, IMAGE_SIZE[0], 0, IMAGE_SIZE[1]],
-        }
-    )
+    sample = sample_of(IMAGE_SIZE)
     try:
         # An untrained backbone gives nearly flat features, and so tied scores.
         features = tuple(torch.randn_like(level) for level in model.extract_feat(image))
@@ -228,6 +223,65 @@ def are_equal(stock: InstanceData, ours: InstanceData) -> bool:
     )
     in_order = torch.allclose(stock.scores, ours.scores, rtol=0, atol=1e-6)
     return in_order and bool(same.any(0).all() and same.any(1).all())
+
+
+@torch.no_grad()
+def compare_layers(name: str) -> str:
+    """Runs a config's layers with each `network`. Returns 'equal', or what went wrong."""
+    torch.manual_seed(0)
+    model = revert_sync_batchnorm(MODELS.build(model_config(name)))
+    model.eval()
+    calls: list[tuple[nn.Module, Any, Any]] = []
+    parts = [model.get_submodule(row.path) for row in explain(model) if row.stage == 'layers']
+    hooks = [
+        part.register_forward_pre_hook(
+            lambda *call: calls.append((call[0], *copy.deepcopy(call[1:]))), with_kwargs=True
+        )
+        for part in parts
+    ]
+    for module in model.modules():
+        make_it_detect(module)
+    for section in sections(model.test_cfg):
+        section.update({key: 10 for key in ('nms_pre', 'max_per_img') if key in section})
+    # What stops stock, such as an op for GPUs alone, only shortens the list of calls.
+    with contextlib.suppress(Exception):
+        model.predict(torch.randn(2, 3, *LAYERS_SIZE), [sample_of(LAYERS_SIZE) for _ in range(2)])
+    for hook in hooks:
+        hook.remove()
+    expected = {}
+    for part, args, kwargs in dict((call[0], call) for call in calls).values():
+        with contextlib.suppress(Exception):
+            expected[part] = args, kwargs, floats(part(*copy.deepcopy(args), **kwargs))
+    for network, tolerance in (('fp32', 1e-3), ('bf16', math.inf)):
+        accelerate(model, network=network)
+        for part, (args, kwargs, maps) in expected.items():
+            try:
+                ours = floats(part(*copy.deepcopy(args), **kwargs))
+            except RuntimeError as error:
+                return f'{stock_class(part).__name__} in {network}: {error}'[:130]
+            for own, stock in zip(ours, maps, strict=True):
+                if own.dtype != stock.dtype or (own - stock).norm() > tolerance * stock.norm():
+                    return f'{stock_class(part).__name__} differs in {network}'
+    return 'equal' if expected else 'does not run on the CPU'
+
+
+def sample_of(size: tuple[int, int]) -> DetDataSample:
+    shapes = dict.fromkeys(('img_shape', 'pad_shape', 'batch_input_shape'), size)
+    original, border = (size[0] // 2, size[1] // 2), [0, size[0], 0, size[1]]
+    return DetDataSample(
+        metainfo=dict(shapes, ori_shape=original, scale_factor=(2.0, 2.0), border=border)
+    )
+
+
+def report_layers(entries: Sequence[Entry]) -> bool:
+    """Runs few configs that together hold every class of layer. Tells whether all were right."""
+    unseen, rows = {name for entry in entries for name in entry.classes}, []
+    for entry in track(sorted(entries, key=lambda e: len(e.config)), 'Layers', transient=True):
+        if new := unseen.intersection(entry.classes):
+            unseen -= new
+            rows.append((entry.config, len(new), compare_layers(entry.config)))
+    print_table(('With `network`', 'New classes', 'Outputs'), rows)
+    return all(result in ('equal', 'does not run on the CPU') for *_, result in rows)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
@@ -293,6 +347,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.out:
         try:
             check_output(args.out, paths)
+            refuse_foreign(args.out, r'\A\[\n \{\n  "config": .*"has_rpn": ', 'a survey')
         except InputError as error:
             parser.error(str(error))
 
@@ -303,7 +358,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             with replacing(args.out) as out:
                 out.write_text(json.dumps([entry._asdict() for entry in entries], indent=1))
         report(entries)
-        return 0 if all([report_roi_parts(entries), report_comparisons(entries)]) else 1
+        checks = report_roi_parts, report_comparisons, report_layers
+        return 0 if all([check(entries) for check in checks]) else 1
 
 
 if __name__ == '__main__':

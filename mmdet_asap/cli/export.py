@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from mmdet_asap.cli.run_flags import add_cfg_options, parse_options
 from mmdet_asap.errors import InputError
-from mmdet_asap.files import check_output, replacing
+from mmdet_asap.files import check_output, refuse_foreign, replacing
 
 if TYPE_CHECKING:
     from mmengine import Config
@@ -35,17 +36,19 @@ def main(argv: Sequence[str]) -> None:
     from mmdet_asap.export import writing
     from mmdet_asap.export.configs import class_names, describe, resize_rule
     from mmdet_asap.export.detector import runtimes_for
+    from mmdet_asap.export.metadata import KEY
 
     runtimes_for(args.out)
     options, splits = parse_options(args.cfg_options), ['test'] if args.data_root else []
     cfg = load_config(args.config, options=options, data_root=args.data_root, splits=splits)
-    with config_errors():
+    with config_errors(cfg):
         graph = build_graph(cfg, args.exact_nms)
         rule = resize_rule(cfg, graph.model.data_preprocessor.pad_size_divisor, args.size)
         writing.check_format(graph, Path(args.out).suffix.lower())
         files, origin = _picture_files(cfg, args)
     source = choose_checkpoint(cfg, args.checkpoint)
     check_output(args.out, [*input_files(cfg), source, *files])
+    refuse_foreign(args.out, re.escape(KEY), 'from `mmdet-asap export`')
     pictures = [mmcv.imread(file) for file in files]
     for file, picture in zip(files, pictures, strict=True):
         if picture is None:

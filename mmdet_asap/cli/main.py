@@ -16,6 +16,7 @@ _COMMANDS = {
     'demo': 'compare greedy NMS with ASAP-NMS on generated scenes',
     'test': 'evaluate a detector',
     'train': 'train a detector',
+    'explain': 'show what is accelerated in a model, and why not more',
     'export': 'write a detector as one .pt2 or .onnx file',
     'benchmark': 'measure speed and accuracy against stock',
     'kernels': 'check and time the CUDA kernels, and write a report',

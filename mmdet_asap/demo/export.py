@@ -7,12 +7,13 @@ import torch
 
 from mmdet_asap.engine.checkpoints import read_checkpoint
 from mmdet_asap.errors import InputError
-from mmdet_asap.files import refuse_to_overwrite, replacing
+from mmdet_asap.files import refuse_foreign, refuse_to_overwrite, replacing
 
 
 def export(source: str | Path, target: str | Path) -> None:
     """Keep the class names and the weights, in fp16. Loading them casts back to fp32."""
     refuse_to_overwrite(target, [source])
+    refuse_foreign(target, r'meta.{1,20}dataset_meta.*HalfStorage', 'a shrunk checkpoint')
     checkpoint = read_checkpoint(source)
     if 'state_dict' not in checkpoint or 'dataset_meta' not in checkpoint.get('meta', {}):
         raise InputError(f'{source} names no classes. Give a checkpoint that training wrote.')

@@ -1,6 +1,6 @@
 """A detector as one function of tensors, from resized pictures to padded detections.
 
-It calls the model's layers, and the functions of `stages`, whose shape letters it uses.
+It calls the model's layers, and each head's `padded`. Its shape letters are those of `stages`.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from mmdet.models import CascadeRoIHead, TwoStageDetector
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ..stages import DeltaCoder, Detections, dense_detections, final_boxes, propose
+from ..stages import DeltaCoder, Detections
 from .coverage import check_detector, check_roi_head, stage_settings
 from .rescoring import PaddedRescorer, PaddedRows
 
@@ -73,9 +73,7 @@ class OneStage:
         self.classes = self.head.num_classes
 
     def detect(self, maps: Maps, sizes: Tensor, scales: Tensor) -> tuple[Any, ...]:
-        logits, codes, *rest = self.head(maps)
-        factors = rest[0] if rest and self.head.reads_score_factors else None
-        found = dense_detections(logits, codes, sizes, self.settings, scales, factors)
+        found = self.head.padded(self.head(maps), sizes, self.settings, scales)
         return (_filled(found, self.settings.limit),)
 
 
@@ -110,8 +108,7 @@ class TwoStages:
         }
 
     def detect(self, maps: Maps, sizes: Tensor, scales: Tensor) -> tuple[Any, ...]:
-        objectness, deltas = self.rpn(maps)
-        proposals = propose(objectness, deltas, sizes, self.proposals)
+        proposals = self.rpn.padded(self.rpn(maps), sizes, self.proposals)
         rois, _, _, counts = _filled(proposals, self.proposals.limit)
         logits = []
         for stage, head in enumerate(self.box_heads):
@@ -125,9 +122,9 @@ class TwoStages:
                 labels = scores[:, :, :-1].argmax(2)
                 deltas = _of_class(results['bbox_pred'].unflatten(2, (-1, 4)), labels)
                 rois = _refined(rois, deltas, sizes, self.refining[stage].coder)
-        outputs = rois, sum(logits[1:], logits[0]) / len(logits), results['bbox_pred'], sizes
+        outputs = rois, sum(logits[1:], logits[0]) / len(logits), results['bbox_pred']
         # Masks are pooled from the resized image, so their boxes are scaled afterwards.
-        found = final_boxes(*outputs, self.settings, None if self.masks else scales, counts)
+        found = head.padded(outputs, sizes, self.settings, None if self.masks else scales, counts)
         found = _filled(found, self.settings.limit)
         if self.masks is None:
             return (found,)

@@ -90,3 +90,10 @@ def test_an_output_that_is_an_input_is_refused(tmp_path, capsys):
     found.write_text('[]')
     command = ['rescore', 'apply', 'r.pth', '--annotations', 'A.json', '--detections', found]
     assert 'is also an input' in refusal(capsys, *command, '--out', f'{found}/')
+
+
+def test_explain_prints_a_row_for_each_part(capsys):
+    main(['explain', 'demo/greedy_faster_rcnn.py'])
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ['rpn_head', 'RPNHead', 'proposals', 'proposals,', 'once', 'accelerated'] in rows
+    assert ['backbone', 'ResNet', 'layers', '-'] in [row[:4] for row in rows]

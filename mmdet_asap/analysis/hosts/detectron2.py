@@ -21,7 +21,13 @@ from mmdet_asap.analysis.hosts.base import BaseSubject, Method, as_rows, local_f
 from mmdet_asap.analysis.pictures import in_order
 from mmdet_asap.analysis.timing import Call
 from mmdet_asap.coco.entries import Id
-from mmdet_asap.engine.weights import check_sums, copy_weights, load_file, refusal
+from mmdet_asap.engine.weights import (
+    UnsafeObjectError,
+    check_sums,
+    copy_weights,
+    load_file,
+    refusal,
+)
 from mmdet_asap.errors import InputError
 from mmdet_asap.hosts.conventions import InferenceMixin
 from mmdet_asap.hosts.detectron2 import masks
@@ -140,7 +146,7 @@ class _ArrayUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if f'{module}.{name}' not in self._ALLOWED:
-            raise pickle.UnpicklingError(f'Unsupported global: {module}.{name}')
+            raise UnsafeObjectError(f'{module}.{name}')
         return self._ALLOWED[f'{module}.{name}']
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import nn
 from torchvision import models
 from torchvision.models import detection
@@ -45,7 +45,9 @@ class Subject(BaseSubject):
 
     def load(self, model: Any, picture: Path, device: torch.device) -> Call:
         with Image.open(picture) as image:
-            return partial(model, [to_tensor(image.convert('RGB')).to(device)])
+            return partial(
+                model, [to_tensor(ImageOps.exif_transpose(image).convert('RGB')).to(device)]
+            )
 
     def read(self, results: Any) -> np.ndarray:
         return as_rows(*(results[0][key] for key in ('boxes', 'scores', 'labels')))
