@@ -141,10 +141,9 @@ def survey(name: str) -> Entry | None:
 
 def layer_classes(model: nn.Module) -> list[str]:
     """Returns the names of the classes that define a `forward` in a detector's layers."""
-    is_detector = isinstance(model, BaseDetector) and hasattr(model, 'backbone')
-    forwards = {
-        stock_class(m).forward for m in model.modules() if is_detector and any(m.parameters())
-    }
+    if not (isinstance(model, BaseDetector) and hasattr(model, 'backbone')):
+        return []
+    forwards = {stock_class(m).forward for m in model.modules() if list(m.parameters())}
     return sorted({forward.__qualname__.partition('.')[0] for forward in forwards})
 
 

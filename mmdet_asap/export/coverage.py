@@ -57,7 +57,7 @@ def check_detector(model: Any) -> None:
         _check_methods(model.data_preprocessor, models.DetDataPreprocessor, 'forward')
 
 
-def _is_spared(path: str, module: nn.Module) -> bool:
+def _is_spared(path: str, module: Any) -> bool:
     """Losses never run, and an RoI extractor is checked with its head."""
     is_inside = any(name.startswith(('loss', 'roi_layers')) for name in path.split('.'))
     return is_inside or isinstance(module, models.BaseRoIExtractor)

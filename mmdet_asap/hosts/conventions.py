@@ -113,7 +113,7 @@ def takes_precision(heads: str, in_fp32: re.Pattern, path: str, module: nn.Modul
     return True if path.partition('.')[0] == 'backbone' or re.fullmatch(heads, path) else None
 
 
-def _with_layers(module: nn.Module, heads: str, path: str = '') -> Iterator[tuple[str, nn.Module]]:
+def _with_layers(module: Any, heads: str, path: str = '') -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
         if re.fullmatch(f'backbone|{heads}', path + name) and not isinstance(child, nn.ModuleList):
             yield path + name, child

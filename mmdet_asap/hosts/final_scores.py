@@ -47,7 +47,7 @@ class ScoredDetector:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()  # type: ignore[misc]
+        state: Any = super().__getstate__()
         return {**state, 'asap_final_scores': self.asap_final_scores.state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

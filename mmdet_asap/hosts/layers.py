@@ -85,7 +85,7 @@ class PackedLayers:
         return super().train(mode)  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()  # type: ignore[misc]
+        state: Any = super().__getstate__()
         return {name: value for name, value in state.items() if name != '_asap_packed'}
 
     def _current_packing(self: Any, weight: Tensor) -> PackedPart | None:
@@ -95,7 +95,8 @@ class PackedLayers:
             return None
         packed = vars(self).get('_asap_packed')
         if packed is None or not packed.is_current(self, weight):
-            packed = PackedPart(self, *self.asap_network, self._layer_table, _twin_class)
+            precision, path = self.asap_network
+            packed = PackedPart(self, precision, path, self._layer_table, _twin_class)
             vars(self)['_asap_packed'] = packed
         return packed if packed.forward else None
 
@@ -121,7 +122,7 @@ def _calling(call: _Call) -> Iterator[None]:
         _call.reset(token)
 
 
-def is_private(module: nn.Module) -> bool:
+def is_private(module: Any) -> bool:
     """Tells whether no hook, and no `forward` on the instance, sees the module's maps."""
     own = vars(module).get('forward')
     return not is_watched(module) and (own is None or is_ours(own))

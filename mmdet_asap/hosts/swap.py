@@ -63,7 +63,8 @@ def swap(module: Any, mixin: type) -> None:
 def class_without(module: Any, base: type) -> type:
     """Returns the module's class without the mixins that derive from `base`."""
     stock, *mixins = _parts(module)
-    return swapped_class(stock, *(own for own in mixins if not issubclass(own, base)))
+    kept: list[Any] = [own for own in mixins if not issubclass(own, base)]
+    return swapped_class(stock, *kept)
 
 
 def stock_class(module: Any) -> type:

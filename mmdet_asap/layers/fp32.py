@@ -30,16 +30,16 @@ def is_unsound(device: torch.device) -> bool:
 def has_onednn(weight: Tensor) -> bool:
     mkldnn = torch.backends.mkldnn
     is_fp32 = weight.is_cpu and weight.dtype == torch.float32
-    return is_fp32 and mkldnn.is_available() and mkldnn.enabled
+    return bool(is_fp32 and mkldnn.is_available() and mkldnn.enabled)
 
 
-def folded(layer: ConvNormAct) -> tuple[Tensor, Tensor | None]:
+def folded(layer: ConvNormAct, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """Returns the convolution's weight and bias, with its norm folded into them."""
-    if layer.norm is None:
-        return layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
-    weight, bias = fuse_conv_bn_weights(layer.weight, layer.bias, *layer.norm)
-    check_finite([bias])  # a negative variance shows here
-    return weight.detach(), bias.detach()
+    weight, bias = layer.weight, layer.bias
+    if layer.norm is not None:
+        weight, bias = fuse_conv_bn_weights(weight, bias, *layer.norm)
+        check_finite([bias])  # a negative variance shows here
+    return weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
 
 
 class OneDNN(Backend):
@@ -66,15 +66,14 @@ class PackedConv:
     def __init__(self, layer: ConvNormAct, dtype: torch.dtype) -> None:
         self.layer, self.dtype = layer, dtype
         self.arguments: tuple | None = None
-        # Those of the op that adds onto a map. It can apply no other activation.
+        # The op that adds onto a map has no other activations.
         self.can_add = layer.activation.name in ('none', 'relu')
 
     def __call__(self, x: Tensor, shortcut: Tensor | None = None, inplace: bool = False) -> Tensor:
         if x.dtype is not self.dtype:
             x = x.to(self.dtype)
         if x.dim() != 4 or not x.numel():
-            weight, bias = (own if own is None else own.to(x) for own in folded(self.layer))
-            y = F.conv2d(x, weight, bias, *self.layer.geometry)
+            y = F.conv2d(x, *folded(self.layer, self.dtype), *self.layer.geometry)
             return finish(y, shortcut, self.layer.activation.call)
         arguments = self.arguments or self._pack(x)
         convolve = torch.ops.mkldnn._convolution_pointwise.default
@@ -89,7 +88,7 @@ class PackedConv:
         return finish(y, shortcut, self.layer.activation.call)
 
     def _pack(self, x: Tensor) -> tuple:
-        weight, bias = (own if own is None else own.to(self.dtype) for own in folded(self.layer))
+        weight, bias = folded(self.layer, self.dtype)
         stride, padding, dilation, groups = self.layer.geometry
         geometry, (name, scalars, _) = (padding, stride, dilation, groups), self.layer.activation
         packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, x.shape)

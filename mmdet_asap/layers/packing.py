@@ -176,7 +176,7 @@ class Packer:
         """Returns None for one that oneDNN lacks."""
         if twin is None:
             return Activation()
-        name, *attributes = {**ACTIVATIONS, **self.table.activations}.get(type(twin), [None])
+        name, *attributes = {**ACTIVATIONS, **self.table.activations}.get(type(twin), [''])
         scalars = tuple(float(getattr(twin, attribute)) for attribute in attributes)
         return Activation(name, scalars, twin.forward) if name else None
 

@@ -25,7 +25,7 @@ Thresholds = float | Sequence[float] | Mapping[Any, float] | StrPath
 class Classes(NamedTuple):
     """How a detector numbers its classes."""
 
-    count: int | None  # of its labels, with any background. None if that cannot be told.
+    labels: int | None  # how many, with any background. None if that cannot be told.
     names: Sequence[str] = ()  # by label, if it knows them
     by_id: bool = False  # its labels follow the categories' ids, and not their file's order
     may_be_ids: bool = False  # they may be the ids themselves, or leave label 0 unused
@@ -36,7 +36,7 @@ class Classes(NamedTuple):
 
         A detector may also have only the categories that are `detected`.
         """
-        ids, names, count = list(categories), list(categories.values()), self.count
+        ids, names, count = list(categories), list(categories.values()), self.labels
         if self.names and list(self.names) != names:
             uses = Counter(names)
             for name in self.names:
@@ -92,7 +92,7 @@ class FinalScores:
     def with_names(self, names: Sequence[str]) -> 'FinalScores':
         """MMDetection tells a detector its classes' names only after it is built."""
         # It puts COCO's 80 names on any checkpoint that has none.
-        fits = len(names) == self.classes.count or self.classes.count is None
+        fits = len(names) == self.classes.labels or self.classes.labels is None
         return replace(self, classes=self.classes._replace(names=names)) if fits else self
 
     def labels(self) -> np.ndarray:
@@ -151,7 +151,7 @@ class FinalScores:
     def _checked(self) -> 'FinalScores':
         """Refuses what can be seen to be wrong before the first image."""
         places = self.labels() if self.rescorer else np.arange(0)
-        count, is_list = self.classes.count, isinstance(self.thresholds, tuple)
+        count, is_list = self.classes.labels, isinstance(self.thresholds, tuple)
         if self.categories is not None:
             if self.classes.by_id or not _are_names(self.categories):
                 self.floors()

@@ -80,7 +80,7 @@ class Subject(BaseSubject):
             stage = 'pooling_ms' if isinstance(child, ROIPooler) else 'roi_layers_ms'
             yield from ((part, 'forward', stage) for part in members(child))
         yield from ((*pair, 'final_nms_ms') for pair in _final_boxes(model.roi_heads))
-        if isinstance(model, masks.MasksMixin) and model.device.type == 'cpu':
+        if model.device.type == 'cpu' and isinstance(model, masks.MasksMixin):
             yield masks, 'final_masks', 'masks_ms'
         else:
             yield layers, 'paste_masks_in_image', 'masks_ms'

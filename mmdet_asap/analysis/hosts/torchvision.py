@@ -54,7 +54,7 @@ class Subject(BaseSubject):
 
     def labels(self, categories: Collection[Id]) -> dict[Id, int] | None:
         classes = ScoredMixin.classes_of(self.model)
-        count, has_background = classes.count or 0, classes.has_background
+        count, has_background = classes.labels or 0, classes.has_background
         ids = [key for key in categories if isinstance(key, int) and key >= 0]
         if ids and len(ids) == len(categories) and max(ids) + 1 == count:
             return {key: key for key in ids}  # as in torchvision's COCO weights, which have gaps

@@ -237,11 +237,11 @@ def _handing_on(detector: Any) -> dict[nn.Module, bool]:
     heads = dict(_with_layers(detector))
     trunk = [heads.pop(name) for name in ('backbone', 'neck') if name in heads]
     heads.pop('data_preprocessor', None)
-    roi_head, kinds = (
-        getattr(detector, 'roi_head', None),
-        (models.StandardRoIHead, models.CascadeRoIHead),
+    roi_head = getattr(detector, 'roi_head', None)
+    is_known = roi_head is None or any(
+        has_stock_methods(roi_head, kind, _ROI_METHODS)
+        for kind in (models.StandardRoIHead, models.CascadeRoIHead)
     )
-    is_known = roi_head is None or any(has_stock_methods(roi_head, k, _ROI_METHODS) for k in kinds)
     if not all(map(is_private, trunk)) or not isinstance(trunk[-1], PackedLayers):
         return {}
     if is_known and all(_takes_any_map(head, weight_of(trunk[-1])) for head in heads.values()):

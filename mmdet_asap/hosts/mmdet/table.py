@@ -103,7 +103,7 @@ def settings_of(head: Any, cfg: Any) -> Any:
 
 
 def _extractor_part(path: str, extractor: Any) -> Part:
-    choices = []
+    choices: list[Choice] = []
     if isinstance(extractor, SingleRoIExtractor):
         choices += stage_part(path, extractor, ExtractorMixin).choices
     layers = list(extractor.roi_layers)
