@@ -19,7 +19,7 @@ _HOMES = {
     'attach_rescorer': 'acceleration',
     'attach_thresholds': 'acceleration',
     'explain': 'acceleration',
-    'ASAPHook': 'engine.hooks',
+    'ASAPHook': 'models.registered',
     'MaxPoolNMS': 'models',
     'merge_results_by_nms': 'hosts.mmdet.tiles',
     'two_scale': 'models.registered',

@@ -1,7 +1,5 @@
 """Errors that a user can act on. Each message is one line: the cause, then what to do."""
 
-from collections.abc import Iterator
-
 
 class ASAPError(Exception):
     """The command line prints these without a traceback."""
@@ -17,10 +15,3 @@ class BuildError(ASAPError, RuntimeError):
 
 class Unsupported(ASAPError):
     """A part of a model must run its framework's own code. The user has made no mistake."""
-
-
-def chain(error: BaseException | None) -> Iterator[BaseException]:
-    """Yields `error`, then each error during whose handling the one before was raised."""
-    while error:
-        yield error
-        error = error.__context__

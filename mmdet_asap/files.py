@@ -41,7 +41,8 @@ def make_folder(path: StrPath, flag: str = 'path') -> Path:
 
 def check_output(path: StrPath, inputs: Iterable[StrPath | None] = ()) -> Path:
     """Proves, before long work, that a file can be written. Makes its folder, and resolves it."""
-    refuse_to_overwrite(path, inputs)
+    if is_input(path, inputs):
+        raise InputError(f'The output {path} is also an input. Choose another path.')
     target = _resolved(path)
     make_folder(target.parent)
     if os.path.exists(target) and not os.path.isfile(target):
@@ -68,11 +69,6 @@ def refuse_foreign(path: StrPath, mark: str, kind: str) -> None:
         if re.search(mark.encode(), file.read(), re.DOTALL):
             return
     raise InputError(f'{path} is not {kind}, so it stays. Move it, or write elsewhere.')
-
-
-def refuse_to_overwrite(out: StrPath, inputs: Iterable[StrPath | None]) -> None:
-    if is_input(out, inputs):
-        raise InputError(f'The output {out} is also an input. Choose another path.')
 
 
 def is_input(path: StrPath, inputs: Iterable[StrPath | None]) -> bool:

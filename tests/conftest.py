@@ -1,6 +1,7 @@
 """Imports neither mmdet nor mmcv at the top: the ops' tests run without them."""
 
 import functools
+import gc
 import json
 import logging
 import os
@@ -16,6 +17,8 @@ _GPU_PROBE = "from mmdet_asap.stack.packages import mmcv_fault; print(bool(mmcv_
 
 
 def pytest_configure():
+    # By default, Python would spend a tenth of a trace on searching torch's objects for cycles.
+    gc.set_threshold(50_000)
     # mmengine's logger keeps the stdout of the test that made it, which pytest has since closed.
     logging.raiseExceptions = False
     # If two threads make torch's first call of exp, one of them can be off by 1e-4.

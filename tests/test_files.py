@@ -6,13 +6,7 @@ import pytest
 import torch
 
 from mmdet_asap.errors import InputError
-from mmdet_asap.files import (
-    check_output,
-    make_folder,
-    refuse_foreign,
-    refuse_to_overwrite,
-    replacing,
-)
+from mmdet_asap.files import check_output, is_input, make_folder, refuse_foreign, replacing
 from tests.runs import full_disk
 
 
@@ -34,8 +28,8 @@ def test_an_input_is_known_however_it_is_spelt(spelling):
     Path('deep').symlink_to('a/b')
     for out, source in [(spelling, 'old'), ('old', spelling)]:
         with pytest.raises(InputError, match='is also an input'):
-            refuse_to_overwrite(out, [None, 'absent', source])
-    refuse_to_overwrite(spelling, ['a', 'absent'])
+            check_output(out, [None, 'absent', source])
+    assert not is_input(spelling, ['a', 'absent'])
 
 
 def test_a_file_is_replaced_through_its_link_and_keeps_its_permissions():

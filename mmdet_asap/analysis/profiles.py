@@ -11,6 +11,8 @@ import numpy as np
 import torch
 
 from mmdet_asap.export.metadata import OUTSIDE
+from mmdet_asap.export.pt2 import TorchSession
+from mmdet_asap.export.runtimes import ONNXRuntimeSession, OpenVINOSession
 from mmdet_asap.export.writing import is_layer
 
 Batches = Sequence[Sequence[np.ndarray]]
@@ -38,9 +40,7 @@ class _Timed(torch.fx.Interpreter):
 
 @torch.no_grad()
 def _torch(path: str, batches: Batches) -> Times:
-    from mmdet_asap.export.runtimes.torch import Session
-
-    interpreter = _Timed(Session(path).module)
+    interpreter = _Timed(TorchSession(path).module)
     for batch in batches:
         for _ in range(2):
             interpreter.times = []
@@ -51,12 +51,10 @@ def _torch(path: str, batches: Batches) -> Times:
 def _onnxruntime(path: str, batches: Batches) -> Times:
     import onnxruntime
 
-    from mmdet_asap.export.runtimes.onnxruntime import Session
-
     with tempfile.TemporaryDirectory() as folder:
         options = onnxruntime.SessionOptions()
         options.enable_profiling, options.profile_file_prefix = True, f'{folder}/profile'
-        session = Session(path, torch.get_num_threads(), options)
+        session = ONNXRuntimeSession(path, torch.get_num_threads(), options)
         for batch in batches:
             session.run(*batch), session.run(*batch)
         events = json.loads(Path(session.session.end_profiling()).read_bytes())
@@ -70,10 +68,8 @@ def _onnxruntime(path: str, batches: Batches) -> Times:
 
 
 def _openvino(path: str, batches: Batches) -> Times:
-    from mmdet_asap.export.runtimes.openvino import Session
-
     # Its counters are means over all runs.
-    session = Session(path, torch.get_num_threads(), profile=True)
+    session = OpenVINOSession(path, torch.get_num_threads(), profile=True)
     for batch in batches:
         session.run(*batch), session.run(*batch)
     for node in session.request.profiling_info:

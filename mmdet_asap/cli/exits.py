@@ -17,7 +17,7 @@ _FILE_FAULTS = 'ENOENT ENOSPC EDQUOT EFBIG EROFS EACCES EISDIR ENOTDIR EEXIST EN
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
-    """Ends the process with one line, for whatever a user can put right."""
+    """Prints an error that the user can fix as one line, and exits. A bug keeps its traceback."""
     try:
         with _stoppable():
             yield

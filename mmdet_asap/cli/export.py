@@ -73,7 +73,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _write_and_check(graph: 'Graph', metadata: 'Metadata', path: Path, picture: Any) -> Any:
-    """Returns the file, loaded. Raises InputError if it differs from the model."""
+    """Writes the file and loads it. Raises InputError if its results differ from the model's."""
     from mmdet_asap.analysis.exported import find_difference
     from mmdet_asap.export import load, writing
 
@@ -88,7 +88,7 @@ def _write_and_check(graph: 'Graph', metadata: 'Metadata', path: Path, picture: 
 
 
 def build_graph(cfg: 'Config', exact_nms: bool) -> 'Graph':
-    """The config's detector, without its weights."""
+    """Builds the config's detector as an exportable graph. It loads no weights."""
     import torch
     from mmengine.registry import init_default_scope
 
@@ -97,8 +97,6 @@ def build_graph(cfg: 'Config', exact_nms: bool) -> 'Graph':
     from mmdet_asap.export.graph import Graph
 
     init_default_scope(cfg.get('default_scope') or 'mmdet')
-    if configs.kind_of(cfg.model) == 'two_scale':
-        raise InputError('two_scale cannot be exported. Give the config that this one inherits.')
     cfg = configs.without(cfg, 'network')
     cfg = configs.with_exact_nms(cfg) if exact_nms else cfg
     return Graph(mmdet_asap.accelerate(detectors.build(cfg, {}, torch.device('cpu'))))

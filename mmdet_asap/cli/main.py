@@ -1,4 +1,4 @@
-"""Picks the subcommand."""
+"""Reads the name of a subcommand, and runs the module of that name."""
 
 import argparse
 import importlib

@@ -64,7 +64,7 @@ def parse_options(assignments: Sequence[str]) -> dict[str, Any]:
 
 
 def read_config(args: argparse.Namespace, splits: Sequence[str]) -> 'Config':
-    """The config that the shared flags describe."""
+    """Loads the config that `make_parser`'s flags name, with their changes applied."""
     require_stack()
 
     from mmdet_asap.engine.configs import load_config

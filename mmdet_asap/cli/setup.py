@@ -47,7 +47,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _complete_stack(parser: argparse.ArgumentParser, rebuild_mmcv: bool) -> dict[str, str]:
-    """Returns its versions, and the device that it runs on."""
+    """Installs what MMDetection lacks. Returns the versions, and the device that it runs on."""
     packages.require_frameworks()
     packages.ensure_opencv()
 

@@ -1,1 +1,1 @@
-"""COCO files as labelling tools write them, read alike for detectors and for rescoring."""
+"""Reads COCO annotations and results, and matches detections to objects. It needs no torch."""

@@ -1,4 +1,4 @@
-"""Reads a COCO annotation file: mends in memory what has one meaning, and refuses what has not."""
+"""Reads a COCO annotation file. Faults with one clear fix are fixed in memory; others raise."""
 
 import reprlib
 from collections import Counter, defaultdict
@@ -23,7 +23,7 @@ from mmdet_asap.files import StrPath
 _FLAGS = {'0': 0, '0.0': 0, 'false': 0, '1': 1, '1.0': 1, 'true': 1}
 _ORIENTATION = 0x0112  # EXIF's tag. Values above 4 swap width and height.
 
-# What sound data sets hold too, and so is only counted: the key to show, and the words for it.
+# Oddities that good data sets have too, which are only logged: the key to show, and the message.
 _NOTES = {
     'unlisted': ('image_id', 'are on images that the file does not list, and are left out'),
     'empty': ('bbox', 'have no width or no height'),
@@ -34,7 +34,7 @@ _NOTES = {
 
 
 class AnnotationFile:
-    """A file's content in the form that pycocotools reads rightly, but for the objects' own ids.
+    """A checked annotation file, ready for pycocotools once its objects are given unique ids.
 
     Args:
         boxes_only: drops masks as they are read, since they are most of a file.
@@ -169,7 +169,7 @@ def has_mask(entry: dict, image: dict) -> bool:
 
 
 def has_listed_size(path: StrPath, listed: tuple[Any, Any]) -> bool:
-    """Whether the header alone shows that any loader gives this (width, height), if listed."""
+    """Whether a picture's header has the listed (width, height), and no EXIF tag that turns it."""
     from PIL import Image  # `rescore apply` reads annotations without it.
 
     try:
@@ -203,7 +203,7 @@ def _without_mask(entry: dict) -> dict:
 
 
 def _own_id(entry: dict) -> Id:
-    """The entry's id. In the entry a string keeps its spelling, so that results repeat it."""
+    """Returns the entry's normalised id. A string in the entry is left, so results repeat it."""
     key = read_id(entry['id'])
     if not isinstance(entry['id'], str):
         entry['id'] = key
@@ -241,7 +241,7 @@ def _read_flags(entry: dict) -> None:
 
 
 def _mend_area(entry: dict, image: dict) -> None:
-    """Measures an area that cannot be right: training and AP would drop its object."""
+    """Recomputes an area that does not fit its box. Training and AP would drop the object."""
     mask = entry.get('segmentation')
     if mask and isinstance(mask, list) and isinstance(mask[0], int | float):
         entry['segmentation'] = [mask]

@@ -1,4 +1,4 @@
-"""What annotation files and results files share: JSON text, and entries with ids and boxes."""
+"""Reads and writes COCO JSON, and checks the ids and boxes of annotations and results alike."""
 
 import gzip
 import json
@@ -69,7 +69,7 @@ def check_each(
 
 
 def read_id(value: Any) -> Id:
-    """7, 7.0, "7" and "007" are one id: tools disagree on the type."""
+    """Normalises an id. Tools disagree on the type, so 7, 7.0, "7" and "007" all give 7."""
     if type(value) is int:
         return value
     if isinstance(value, str):
@@ -90,7 +90,7 @@ def read_box(value: Any) -> list[float]:
 
 
 def read_number(value: Any) -> float:
-    """NaN for what is no number."""
+    """Converts a value to a float, or to NaN if it is no number."""
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError):
@@ -98,12 +98,12 @@ def read_number(value: Any) -> float:
 
 
 def overhangs(x: Any, y: Any, w: Any, h: Any, width: Any, height: Any) -> Any:
-    """Whether boxes leave their image by more than a careless hand would. Takes arrays too."""
+    """Whether a box ends over 10% past its image, or before it begins. Takes arrays too."""
     return (x + w > 1.1 * width) | (y + h > 1.1 * height) | (x + w < 0) | (y + h < 0)
 
 
 def unknown_category(category: Id, known: Iterable[Id]) -> BadEntry:
-    """The fault of an entry whose category is not listed."""
+    """Returns the error for an entry whose category is not listed."""
     return BadEntry(
         f'has the unknown category {category!r}. Use the ids that the annotations list under '
         f'"categories", {reprlib.repr(list(known))}, or list this one there too.'

@@ -25,7 +25,7 @@ class Pairs(NamedTuple):
 
 
 class Overlaps:
-    """The pairs of one group with IoU of 0.5 or more: all that can ever match.
+    """Finds the (detection, object) pairs of one group with IoU >= 0.5. Only those can match.
 
     Args:
         groups, true_groups: a whole number for each box, such as that of its image and class.
@@ -50,7 +50,7 @@ class Overlaps:
         self._counts = ends - self._starts
 
     def of(self, objects: np.ndarray) -> Iterator[Pairs]:
-        """These objects' pairs, a few objects at a time: a pile of boxes has too many to hold."""
+        """Yields these objects' pairs in chunks, as a pile of boxes has too many to hold."""
         chunks = self._counts[objects].cumsum() // _PAIRS_AT_ONCE
         for part in np.split(objects, np.flatnonzero(np.diff(chunks)) + 1):
             counts = self._counts[part]
@@ -67,7 +67,7 @@ class Overlaps:
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The numbers of several ranges, end to end."""
+    """Concatenates `arange(start, start + count)` for each start and count."""
     return np.arange(counts.sum()) + (starts + counts - counts.cumsum()).repeat(counts)
 
 
@@ -83,7 +83,7 @@ def mislabelling(
     true_labels: np.ndarray,
     names: Sequence[str],
 ) -> str | None:
-    """Words the evidence if detections find the objects, but under other labels. Otherwise None.
+    """Returns a message if detections find the objects under other labels, and otherwise None.
 
     Args:
         overlaps: grouped by image alone.

@@ -13,12 +13,12 @@ _MODELS = ('faster_rcnn', 'cascade_rcnn', 'retinanet')
 
 
 def data_root() -> str:
-    """Return the folder of the scenes, laid out as COCO is. The first call draws them."""
+    """Returns the folder of the scenes, laid out as COCO is. The first call draws them."""
     return f'{ensure_scenes(cache_folder())}{os.sep}'
 
 
 def checkpoint(model: str) -> str:
-    """Return the path of the shipped weights of 'faster_rcnn', 'cascade_rcnn' or 'retinanet'."""
+    """Returns the path of the shipped weights of 'faster_rcnn', 'cascade_rcnn' or 'retinanet'."""
     if model not in _MODELS:
         raise InputError(f'The demo has no model {model!r}. Choose from {", ".join(_MODELS)}.')
     return str(Path(__file__).parent / 'weights' / f'{model}.pth')

@@ -44,7 +44,7 @@ class Comparison(NamedTuple):
 
 @torch.no_grad()
 def compare(config: str, *, images: int, gamma: float) -> Comparison:
-    """Time a config of `configs/demo` on the CPU. `gamma` goes to the accelerated RPN."""
+    """Times a config of `configs/demo` on the CPU. `gamma` goes to the accelerated RPN."""
     inputs = Inputs([mmdet_asap.config(f'demo/{config}')], max_images=images)
     (choice,) = choose(inputs, ())
     stock, ours = load_pair(choice, inputs)
@@ -78,7 +78,7 @@ def _times(run: TimedDetector, stock: TimedDetector) -> Iterator[str]:
 
 
 def save_picture(comparison: Comparison, detector: str, path: Path) -> None:
-    """Save the first scenes, one a row, with boxes coloured by class."""
+    """Saves the first scenes, one a row, with boxes coloured by class."""
     runs, dataset = comparison
     colours = [(r / 255, g / 255, b / 255) for r, g, b in dataset.metainfo['palette']]
     rows = min(SCENES, len(runs[STOCK].detections))

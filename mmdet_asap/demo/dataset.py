@@ -1,4 +1,4 @@
-"""Write the scenes as a COCO data set, once."""
+"""Writes the scenes as a COCO data set, once."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ SPLITS = {'train': range(1001, 1401), 'val': range(1, 51)}
 
 
 def ensure_scenes(cache: Path) -> Path:
-    """Return the data set's folder in `cache`. Files that are missing are drawn."""
+    """Returns the data set's folder in `cache`. Files that are missing are drawn."""
     root = cache / FOLDER
     for split, seeds in SPLITS.items():
         pictures = {seed: root / f'{split}2017' / f'{seed:06d}.png' for seed in seeds}

@@ -1,4 +1,4 @@
-"""Shrink a training checkpoint for shipping: `python -m mmdet_asap.demo.export IN.pth OUT.pth`."""
+"""Shrinks a training checkpoint for shipping: `python -m mmdet_asap.demo.export IN.pth OUT.pth`."""
 
 import argparse
 from pathlib import Path
@@ -7,12 +7,12 @@ import torch
 
 from mmdet_asap.engine.checkpoints import read_checkpoint
 from mmdet_asap.errors import InputError
-from mmdet_asap.files import refuse_foreign, refuse_to_overwrite, replacing
+from mmdet_asap.files import check_output, refuse_foreign, replacing
 
 
 def export(source: str | Path, target: str | Path) -> None:
-    """Keep the class names and the weights, in fp16. Loading them casts back to fp32."""
-    refuse_to_overwrite(target, [source])
+    """Keeps the class names and the weights, in fp16. Loading them casts back to fp32."""
+    check_output(target, [source])
     refuse_foreign(target, r'meta.{1,20}dataset_meta.*HalfStorage', 'a shrunk checkpoint')
     checkpoint = read_checkpoint(source)
     if 'state_dict' not in checkpoint or 'dataset_meta' not in checkpoint.get('meta', {}):
@@ -24,7 +24,7 @@ def export(source: str | Path, target: str | Path) -> None:
 
 
 def _shrunk(value: torch.Tensor) -> torch.Tensor:
-    """A variance can be past the range of fp16."""
+    """Casts to fp16, unless that overflows, as a variance can."""
     return value.half() if value.is_floating_point() and value.half().isfinite().all() else value
 
 

@@ -1,4 +1,4 @@
-"""Draw one crowded scene of overlapping shapes.
+"""Draws one crowded scene of overlapping shapes.
 
 All arithmetic is on integers and numpy has frozen RandomState's stream, so a seed gives the same
 pixels on any machine.
@@ -36,22 +36,22 @@ class Shape:
 
 
 def draw_scene(seed: int) -> tuple[np.ndarray, list[Shape]]:
-    """Return an RGB image and its shapes, back to front. Each is at least half visible."""
+    """Returns an RGB image and its shapes, back to front. Each is at least half visible."""
     random = np.random.RandomState(seed)
     image = _background(random)
     labels = random.permutation(len(CLASSES))[:CLASSES_A_SCENE]
     shapes: list[Shape] = []
     owner = np.full((HEIGHT, WIDTH), TRIES)  # The shape that shows at each pixel; TRIES for none.
-    spare = np.full(TRIES + 1, WIDTH * HEIGHT)  # How many more pixels each shape may lose.
+    may_hide = np.full(TRIES + 1, WIDTH * HEIGHT)  # How many more pixels each shape may lose.
     for _ in range(TRIES):
         shape = _random_shape(random, int(labels[random.randint(CLASSES_A_SCENE)]))
         mask = _mask(shape)
         window = np.s_[shape.y : shape.y + shape.height, shape.x : shape.x + shape.width]
-        hidden = np.bincount(owner[window][mask], minlength=len(spare))
-        if (hidden > spare).any():
+        hidden = np.bincount(owner[window][mask], minlength=len(may_hide))
+        if (hidden > may_hide).any():
             continue
-        spare -= hidden
-        spare[len(shapes)] = mask.sum() // 2
+        may_hide -= hidden
+        may_hide[len(shapes)] = mask.sum() // 2
         owner[window][mask] = len(shapes)
         colour = random.randint(70, 256, size=3)
         image[window][mask] = colour // 4

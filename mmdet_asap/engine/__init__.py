@@ -1,1 +1,1 @@
-"""What surrounds a Runner: configs, checkpoints, hooks and distributed start-up."""
+"""Loads configs, checkpoints and data for mmengine's Runner, and guards what it writes."""

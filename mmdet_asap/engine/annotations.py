@@ -1,4 +1,4 @@
-"""MMDetection's COCO data set and metric, made to read through `AnnotationFile`, and their checks.
+"""Makes MMDetection's COCO data set and metric read through `AnnotationFile`, and checks them.
 
 Stock gives label i to the file's i-th category that is among the classes. Here label i is always
 the i-th of metainfo.classes, found in the file by its name.
@@ -81,7 +81,7 @@ class AnnotationCheckHook(Hook):
 
 
 class CheckedDataset:
-    """A mixin for a CocoDataset."""
+    """A mixin that makes a CocoDataset read through `AnnotationFile`."""
 
     READERS = 'COCOAPI', 'load_data_list', 'parse_data_info'
     ann_file: str
@@ -115,7 +115,7 @@ class CheckedDataset:
 
 
 class CheckedMetric:
-    """A mixin for a CocoMetric. `prepare` must be called once it knows its classes."""
+    """The same for a CocoMetric. `prepare` must be called once it knows its classes."""
 
     READERS = '__init__', 'process', 'results2json'
     _coco_api: Any
@@ -208,7 +208,7 @@ class CheckedMetric:
 
 
 class _CheckedRunner:
-    """A mixin for a Runner. It changes types as they are built, so the dumped config has none."""
+    """Makes a Runner add our mixins as it builds its loops, so the dumped config stays stock."""
 
     def build_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         dataloader = _with_checks(dataloader, DATASETS, CocoDataset, CheckedDataset)
@@ -240,7 +240,7 @@ class _Index(COCO):
 
 
 def _with_checks(node: Any, registry: Registry, stock: type, mixin: Any) -> Any:
-    """A copy of a config's section, in which `mixin` is in front of each class like `stock`.
+    """Copies a config's section, and adds `mixin` to each type that is `stock` or a subclass.
 
     A subclass that overrides one of `mixin.READERS` may have a format of its own, and is left.
     """
@@ -262,7 +262,7 @@ def _with_checks(node: Any, registry: Registry, stock: type, mixin: Any) -> Any:
 
 
 def _order_categories(file: AnnotationFile, classes: Any) -> bool:
-    """Lists one category for each class first, in order. Returns whether they have any object."""
+    """Sorts the categories into the order of `classes`. Returns whether those have any object."""
     classes = _listed(classes) or ()
     used = Counter(entry['category_id'] for entry in file.objects)
     # Those with objects go first: Roboflow lists an empty parent, often with a class's name.

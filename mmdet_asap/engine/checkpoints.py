@@ -4,7 +4,6 @@ import hashlib
 import re
 import shutil
 import sys
-import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
 from http.client import HTTPException
@@ -22,7 +21,7 @@ from mmengine.runner import checkpoint as stock
 from tqdm import tqdm
 
 from mmdet_asap.engine import allow_list
-from mmdet_asap.engine.weights import DamagedCheckpointError, check_sums, copy_weights, load_file
+from mmdet_asap.engine.weights import DamagedCheckpointError, copy_weights, load_file
 from mmdet_asap.errors import InputError
 from mmdet_asap.files import make_folder, replacing
 
@@ -42,7 +41,7 @@ def choose_checkpoint(cfg: mmengine.Config, given: str | None = None) -> str:
 
 
 def fetch_checkpoint(source: str | Path) -> str:
-    """A local file for a path, a URL or a zoo alias. A URL is downloaded once."""
+    """Returns a local file for a path, a URL or a zoo alias. A URL is downloaded once."""
     source = str(source)
     if source.startswith(_ALIASES):
         source = _resolve_alias(source)
@@ -54,21 +53,12 @@ def fetch_checkpoint(source: str | Path) -> str:
     return str(path)
 
 
-def read_checkpoint(source: str | Path, map_location: Any = 'cpu') -> dict[str, Any]:
-    """What a checkpoint holds. On torch 2.6 and later, only tensors and plain data are read."""
-    path = fetch_checkpoint(source)
-    check_sums(path)
-    return _load(path, map_location=map_location)
-
-
-def peek_checkpoint(path: Path) -> dict[str, Any]:
-    """As `read_checkpoint`, but a tensor's bytes are neither checked nor read until it is used."""
-    return _load(str(path), map_location='cpu', mmap=zipfile.is_zipfile(path))
-
-
-def _load(path: str, **options: Any) -> dict[str, Any]:
+def read_checkpoint(
+    source: str | Path, map_location: Any = 'cpu', lazy: bool = False
+) -> dict[str, Any]:
+    """`load_file` for a path or URL. From torch 2.6, only tensors and plain data are read."""
     allow_list.register()  # OneDL's mmengine takes some entries off the list whenever it loads.
-    return load_file(path, weights_only=allow_list.SUPPORTED, **options)
+    return load_file(fetch_checkpoint(source), map_location, allow_list.SUPPORTED, lazy)
 
 
 def load_weights(model: torch.nn.Module, source: str | Path) -> dict[str, Any]:

@@ -41,14 +41,15 @@ def load_config(
     data_root: str | Path | None = None,
     splits: Sequence[str] = ('test',),
 ) -> Config:
-    """A config, by its path or by the name of a shipped one.
+    """Loads a config, by its path or by the name of a shipped one.
 
     `options` are those of --cfg-options. They win over `data_root`. The data of `splits` (of
     'train', 'val' and 'test') must exist, unless the config turns that split off.
     """
     from mmengine.config import config as loader
 
-    # mmengine stops at the byte order mark that Windows editors write, and has no setting for it.
+    # mmengine stops at the byte order mark that Windows editors write. It has no setting for the
+    # encoding and opens each _base_ itself, and a cleaned copy would lose its relative paths.
     vars(loader)['open'] = _open_config
     path = _locate(str(path))
     if path.endswith(('.pth', '.pt', '.ckpt')):
@@ -99,7 +100,7 @@ def _locate(path: str) -> str:
 
 
 def sections(node: Any) -> Iterator[dict[str, Any]]:
-    """Every dict under `node`: data sets and metrics nest in wrappers and lists."""
+    """Yields every dict under `node`: data sets and metrics nest in wrappers and lists."""
     node = getattr(node, '_cfg_dict', node)  # A Config is no dict.
     if isinstance(node, dict):
         yield node

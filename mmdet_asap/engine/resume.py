@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mmengine import Config, print_log
 
-from mmdet_asap.engine.checkpoints import peek_checkpoint, read_checkpoint
+from mmdet_asap.engine.checkpoints import read_checkpoint
 from mmdet_asap.engine.configs import sections
 from mmdet_asap.engine.weights import DamagedCheckpointError
 from mmdet_asap.errors import InputError
@@ -51,7 +51,7 @@ def _point_at_newest(cfg: Config) -> bool:
     saved = {}
     for path in paths:
         try:
-            meta = peek_checkpoint(path).get('meta', {})
+            meta = read_checkpoint(path, lazy=True).get('meta', {})
             saved[path] = meta.get('time', ''), meta.get('iter', 0), path.name
         except DamagedCheckpointError:
             print_log(f'{path} is damaged, and is passed over.')
@@ -72,7 +72,7 @@ def _point_at_newest(cfg: Config) -> bool:
 
 
 def _checkpoints(cfg: Config, work_dir: Path) -> Iterator[Path]:
-    """The files that the config's CheckpointHooks may have written."""
+    """Yields the files that the config's CheckpointHooks may have written."""
     for hook in [{}, *sections([cfg.get('default_hooks'), cfg.get('custom_hooks')])]:
         moved = hook.get('out_dir') and 'CheckpointHook' in str(hook.get('type'))
         folder = Path(hook['out_dir'], work_dir.name) if moved else work_dir

@@ -23,16 +23,24 @@ class DamagedCheckpointError(InputError):
     """The file is cut or garbled, as opposed to whole but refused."""
 
 
-def load_file(path: str, weights_only: bool = True, **options: Any) -> dict[str, Any]:
-    """torch.load, with one line for each way in which it fails."""
+def load_file(
+    path: str, map_location: Any = 'cpu', weights_only: bool = True, lazy: bool = False
+) -> dict[str, Any]:
+    """torch.load, with the file's checksums verified, and one line for each way in which it fails.
+
+    With `lazy`, a tensor's bytes are neither checked nor read until it is used.
+    """
+    if not lazy:
+        _verify(path)
+    mmap = lazy and zipfile.is_zipfile(path)
     try:
         # Spelt out: an environment variable can turn the default off.
-        checkpoint = torch.load(path, weights_only=weights_only, **options)
+        checkpoint = torch.load(path, map_location, weights_only=weights_only, mmap=mmap)
     except PermissionError as error:
         raise InputError(f'Cannot read {path}: {error.strerror}. Check its owner.') from error
     except Exception as error:  # A damaged pickle can raise anything.
-        check_sums(path)
-        raise refusal(path, error) from error
+        _verify(path)
+        raise load_error(path, error) from error
     if not isinstance(checkpoint, dict) or not isinstance(
         checkpoint.get('state_dict', {}), Mapping
     ):
@@ -40,15 +48,15 @@ def load_file(path: str, weights_only: bool = True, **options: Any) -> dict[str,
     return checkpoint
 
 
-def check_sums(path: str) -> None:
+def _verify(path: str) -> None:
     try:
         verify_checksums(path)
     except Exception as error:
         raise DamagedCheckpointError(f'Checkpoint {path} is damaged ({error}). {_COPY}') from error
 
 
-def refusal(path: str, error: Exception) -> InputError:
-    """Why a safe loader failed on a file whose checksums, if it has any, are right."""
+def load_error(path: str, error: Exception) -> InputError:
+    """Returns the error to show when torch's safe loader fails on a file with good checksums."""
     hint = "Where it was trained, save its 'state_dict' alone, and use that file."
     unsafe: Any = error.args if isinstance(error, UnsafeObjectError) else ()
     if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(path):

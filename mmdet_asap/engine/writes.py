@@ -30,7 +30,7 @@ def safe_writes(
 ) -> Iterator[Hook]:
     """Makes cfg.work_dir, and guards the writes of a Runner that is built and run in the block.
 
-    Yields a hook for that Runner, which finds at the start what its writes would replace.
+    Yields an `OutputCheckHook` to register with that Runner.
     """
     inputs = [*input_files(cfg), *more_inputs]
     work_dir = os.path.abspath(os.path.expanduser(str(cfg.work_dir)))
@@ -56,7 +56,7 @@ def safe_writes(
             self.put(obj.encode(encoding), filepath)
 
         def remove(self, filepath: StrPath) -> None:
-            """Waits for the next write: CheckpointHook removes the old file before the new one."""
+            """Defers until the next write, as CheckpointHook deletes before it saves."""
             outdated.append(Path(filepath))
 
     register_backend('local', WholeFileBackend, force=True, prefixes='')
@@ -67,7 +67,7 @@ def safe_writes(
 
 
 class OutputCheckHook(Hook):
-    """Refuses at the start a checkpoint or picture that would replace a user's file hours in."""
+    """Stops a run at its start if a later checkpoint or picture would replace a user's file."""
 
     priority = 'LOWEST'  # CheckpointHook must have chosen its folder.
 
@@ -99,7 +99,7 @@ def _check_result_files(evaluator: Any, inputs: Sequence[StrPath | None]) -> Non
 
 
 def _keep_config_file(cfg: Config, inputs: Sequence[StrPath | None]) -> None:
-    """The Runner dumps the config under its own name. That may only replace an earlier dump."""
+    """Keeps the Runner's dump of the config from replacing anything but an earlier dump."""
     dump = Path(cfg.work_dir, Path(cfg.filename).name)
     copies = dump.parent.glob('*/vis_data/config.py')  # Each run leaves one.
     if not os.path.lexists(dump) or (
@@ -113,7 +113,7 @@ def _keep_config_file(cfg: Config, inputs: Sequence[StrPath | None]) -> None:
 
 
 def _coming_checkpoints(hook: Any, runner: Runner) -> Iterator[Path]:
-    """The files that exist, and whose names the hook will write."""
+    """Yields the existing files that a CheckpointHook would overwrite in this run."""
     folder = make_folder(hook.out_dir, 'out_dir')
     done, last = (
         (runner.epoch, runner.max_epochs) if hook.by_epoch else (runner.iter, runner.max_iters)
@@ -126,7 +126,7 @@ def _coming_checkpoints(hook: Any, runner: Runner) -> Iterator[Path]:
 
 
 def _check_drawings(folder: Path, dataset: Any) -> None:
-    """A drawing takes its image's name, and is twice as large: labels beside detections."""
+    """Refuses to replace a picture that is no earlier drawing, which has twice its image's area."""
     names = set(os.listdir(folder))
     for info in map(dataset.get_data_info, range(len(dataset) if names else 0)):
         drawing = folder / os.path.basename(image := info.get('img_path') or '')

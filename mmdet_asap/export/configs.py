@@ -26,13 +26,13 @@ def describe(graph: Graph, rule: ResizeRule, classes: list[str]) -> Metadata:
         classes,
         rule,
         mask_threshold=graph.heads.masks and graph.heads.masks.threshold,
-        final_score_thr=graph.rows.score_thr if graph.rows else None,
-        takes_original_sizes=graph.rescorer is not None and rule.pad_value is not None,
+        final_score_thr=graph.final_scores.score_thr,
+        takes_original_sizes=graph.final_scores.network is not None and rule.pad_value is not None,
     )
 
 
 def class_names(cfg: Config, checkpoint: Mapping[str, Any], count: int) -> list[str]:
-    """The first known list that has `count` names, or else the labels' numbers."""
+    """Returns the checkpoint's or the test set's `count` class names, or else their numbers."""
     fitting = (names for names in _known_names(cfg, checkpoint) if len(names or ()) == count)
     return [str(name) for name in next(fitting, range(count))]
 
@@ -51,7 +51,7 @@ def _known_names(cfg: Config, checkpoint: Mapping[str, Any]) -> Iterator[Any]:
 
 
 def resize_rule(cfg: Config, multiple: int, size: Pair | None) -> ResizeRule:
-    """The test pipeline as a rule. Raises InputError for a step that a rule cannot hold.
+    """Converts the test pipeline to a `ResizeRule`. Raises InputError for any other transform.
 
     `multiple` is the model's `pad_size_divisor`, and `size` replaces the pipeline's sizes.
     """

@@ -1,4 +1,4 @@
-"""Which models can be exported. Each check raises InputError, and names what cannot."""
+"""Checks that a model can be exported. Each check raises InputError, and names the part."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ _ROI_METHODS = 'predict', 'predict_bbox', 'predict_mask', '_bbox_forward', '_mas
 
 
 @contextmanager
-def _naming(part: Any) -> Iterator[None]:
+def _refusing(part: Any) -> Iterator[None]:
     try:
         yield
     except Unsupported as error:
@@ -37,13 +37,13 @@ def _check_methods(part: Any, stock: type, *names: str) -> None:
 
 
 def check_detector(model: Any) -> None:
-    """Checks an accelerated detector, but for its heads."""
-    with _naming(model):
+    """Checks an accelerated detector. `stage_settings` and `check_roi_head` check its heads."""
+    with _refusing(model):
         has_two_stages = isinstance(model, models.TwoStageDetector)
         kind = models.TwoStageDetector if has_two_stages else models.SingleStageDetector
         _check_methods(model, kind, 'predict')
         if isinstance(model, TwoScaleMixin):
-            raise Unsupported('it predicts at two scales.')
+            raise Unsupported('it runs two_scale. Give the config that this one inherits.')
         if has_two_stages and not model.with_rpn:
             raise Unsupported('it has no RPN.')
         if has_two_stages and not isinstance(model.rpn_head, models.RPNHead):
@@ -51,20 +51,20 @@ def check_detector(model: Any) -> None:
         if isinstance(getattr(model, 'bbox_head', None), models.RPNHead):
             raise Unsupported('it gives proposals alone.')
         for path, module in model.named_modules():
-            if isinstance(module, GuardedOp | GuardedTOODHead) and not _is_spared(path, module):
+            if isinstance(module, GuardedOp | GuardedTOODHead) and not _is_exempt(path, module):
                 raise Unsupported(f"its {path} ({stock_class(module).__name__}) uses mmcv's ops.")
-    with _naming(model.data_preprocessor):
+    with _refusing(model.data_preprocessor):
         _check_methods(model.data_preprocessor, models.DetDataPreprocessor, 'forward')
 
 
-def _is_spared(path: str, module: Any) -> bool:
-    """Losses never run, and an RoI extractor is checked with its head."""
+def _is_exempt(path: str, module: Any) -> bool:
+    """Whether an mmcv op does no harm: losses never run, and RoI extractors are checked apart."""
     is_inside = any(name.startswith(('loss', 'roi_layers')) for name in path.split('.'))
     return is_inside or isinstance(module, models.BaseRoIExtractor)
 
 
 def check_roi_head(head: nn.Module) -> None:
-    with _naming(head):
+    with _refusing(head):
         is_cascade = isinstance(head, models.CascadeRoIHead)
         stock = models.CascadeRoIHead if is_cascade else models.StandardRoIHead
         _check_methods(head, stock, *_ROI_METHODS, '_refine_roi')
@@ -74,8 +74,8 @@ def check_roi_head(head: nn.Module) -> None:
 
 
 def stage_settings(part: Any, cfg: Any) -> Any:
-    """Returns the settings of a part whose whole work is one of our ops."""
-    with _naming(part):
+    """Returns a part's stage settings. Raises InputError unless our op does all its work."""
+    with _refusing(part):
         if isinstance(part, BaseDenseHead):
             _check_methods(part, BaseDenseHead, 'predict')
         if isinstance(part, models.BBoxHead):
@@ -83,7 +83,7 @@ def stage_settings(part: Any, cfg: Any) -> Any:
         settings = settings_of(part, cfg)
         if not isinstance(part, StageMixin):
             raise Unsupported("it runs MMDetection's own code.")
-        if (rule := getattr(settings, 'nms', None)) and rule.is_for_tiles:
+        if (nms := getattr(settings, 'nms', None)) and nms.is_for_tiles:
             raise Unsupported('its nms has the options overlap or merge.')
         coder = getattr(settings, 'coder', DeltaCoder())
         is_dense = isinstance(settings, DenseSettings)

@@ -1,6 +1,5 @@
 """Runs an exported file on pictures. This file needs numpy alone."""
 
-import importlib
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,8 +9,7 @@ import numpy as np
 
 from ..errors import BuildError, InputError
 from ..files import StrPath
-from .metadata import verify_onnx_checksum
-from .runtimes import RUNTIMES, Runtime
+from .runtimes import RUNTIMES, Runtime, open_session
 
 _MOST_AT_ONCE = 8  # pictures, which bounds the memory that a long list takes
 
@@ -131,12 +129,9 @@ def load(path: StrPath, runtime: str | None = None, threads: int | None = None) 
         open(path, 'rb').close()
     except OSError as error:
         raise InputError(f'Cannot read {path}: {error.strerror}. Check the path.') from error
-    if runtime != 'torch':
-        verify_onnx_checksum(path)
     try:
-        module = importlib.import_module(f'.runtimes.{runtime}', __package__)
+        return ExportedDetector(path, open_session(path, runtime, threads))
     except ImportError as error:
         raise BuildError(
             f'{path} needs {runtime} ({error}). Run `pip install {runtime}`.'
         ) from None
-    return ExportedDetector(path, module.Session(path, threads))

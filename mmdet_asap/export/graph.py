@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from ..stages import DeltaCoder, Detections
 from .coverage import check_detector, check_roi_head, stage_settings
-from .rescoring import PaddedRescorer, PaddedRows
+from .final_scores import PaddedFinalScores
 
 Maps = Sequence[Tensor]
 
@@ -26,8 +26,7 @@ class Graph(nn.Module):
         check_detector(model)
         self.model = model
         self.heads = (TwoStages if isinstance(model, TwoStageDetector) else OneStage)(model)
-        self.rescorer = PaddedRescorer.of(model, self.heads.settings.limit)
-        self.rows = PaddedRows.of(model)
+        self.final_scores = PaddedFinalScores(model, self.heads.settings.limit)
 
     def forward(
         self, images: Tensor, sizes: Tensor, scales: Tensor, original_sizes: Tensor | None = None
@@ -42,14 +41,11 @@ class Graph(nn.Module):
         """
         maps = self.model.extract_feat(_normalised(images, sizes, self.model.data_preprocessor))
         found, *masks = self.heads.detect(maps, sizes, scales)
-        if self.rescorer is not None:
+        if self.final_scores.network is not None:
             if original_sizes is None:
                 original_sizes = (sizes / scales.flip(1)).round()
-            # Attention over an image without detections would give NaN, so it gets a padded row.
-            some = found._replace(counts=found.counts.clamp(min=1))
-            scores = self.rescorer(some, original_sizes.flip(1))
-            found = found._replace(scores=torch.where(found.labels >= 0, scores, 0))
-        return (*found, *masks) if self.rows is None else self.rows.pick(found, *masks)
+            found = self.final_scores.rescored(found, original_sizes.flip(1))
+        return self.final_scores.kept(found, *masks)
 
 
 def _normalised(images: Tensor, sizes: Tensor, preprocessor: Any) -> Tensor:
@@ -74,7 +70,7 @@ class OneStage:
 
     def detect(self, maps: Maps, sizes: Tensor, scales: Tensor) -> tuple[Any, ...]:
         found = self.head.padded(self.head(maps), sizes, self.settings, scales)
-        return (_filled(found, self.settings.limit),)
+        return (_padded_to(found, self.settings.limit),)
 
 
 class TwoStages:
@@ -95,7 +91,7 @@ class TwoStages:
         part = getattr(self.roi_head, name)
         return list(part) if isinstance(self.roi_head, CascadeRoIHead) else [part]
 
-    def _call(self, method: str, stage: int, maps: Maps, boxes: Tensor) -> dict[str, Any]:
+    def _run_roi_head(self, method: str, stage: int, maps: Maps, boxes: Tensor) -> dict[str, Any]:
         """The RoI head's pooling and layers on (B, R, 4) boxes. Results are (B, R, ...)."""
         numbers = torch.arange(boxes.shape[0]).to(boxes)[:, None, None]
         rois = torch.cat([numbers.expand_as(boxes[:, :, :1]), boxes], 2).flatten(0, 1)
@@ -109,10 +105,10 @@ class TwoStages:
 
     def detect(self, maps: Maps, sizes: Tensor, scales: Tensor) -> tuple[Any, ...]:
         proposals = self.rpn.padded(self.rpn(maps), sizes, self.proposals)
-        rois, _, _, counts = _filled(proposals, self.proposals.limit)
+        rois, _, _, counts = _padded_to(proposals, self.proposals.limit)
         logits = []
         for stage, head in enumerate(self.box_heads):
-            results = self._call('_bbox_forward', stage, maps, rois)
+            results = self._run_roi_head('_bbox_forward', stage, maps, rois)
             logits.append(results['cls_score'])
             if stage < len(self.refining):
                 scores = logits[-1]
@@ -125,7 +121,7 @@ class TwoStages:
         outputs = rois, sum(logits[1:], logits[0]) / len(logits), results['bbox_pred']
         # Masks are pooled from the resized image, so their boxes are scaled afterwards.
         found = head.padded(outputs, sizes, self.settings, None if self.masks else scales, counts)
-        found = _filled(found, self.settings.limit)
+        found = _padded_to(found, self.settings.limit)
         if self.masks is None:
             return (found,)
         masks = self._masks(maps, found)
@@ -135,13 +131,13 @@ class TwoStages:
         """(B, K, h, w) probabilities, each of its box's class."""
         stages = []
         for stage in range(len(self.box_heads)):
-            logits = self._call('_mask_forward', stage, maps, found.boxes)['mask_preds']
+            logits = self._run_roi_head('_mask_forward', stage, maps, found.boxes)['mask_preds']
             own = _of_class(logits.flatten(3), found.labels.clamp(min=0))
             stages.append(own.unflatten(2, logits.shape[3:]).sigmoid())
         return sum(stages[1:], stages[0]) / len(stages)
 
 
-def _filled(found: Any, limit: int | None) -> Detections:
+def _padded_to(found: Any, limit: int | None) -> Detections:
     """Pads to `limit` rows. A number that varied with the image would slow tracing and loading."""
     boxes, scores, labels, counts = found
     if not limit:

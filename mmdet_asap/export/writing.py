@@ -56,7 +56,7 @@ def check_format(graph: Graph, suffix: str) -> None:
 
 
 def size_advice(rule: ResizeRule) -> str:
-    """A `--size` flag that this pipeline accepts."""
+    """Returns a `--size` flag that this pipeline accepts."""
     height, width = (side + -side % rule.size_step for side in rule.sizes(*_TRACED_PICTURE)[-1])
     return f'--size {height} {width}'
 
@@ -87,7 +87,7 @@ def on_head_outputs(model: nn.Module, visit: Callable[..., Tensor | None]) -> It
 
 
 def trace(graph: Graph, metadata: Metadata) -> Any:
-    """An `ExportedProgram` that gives the graph's outputs, and then the heads' raw outputs."""
+    """Traces the graph. The program returns its outputs, and then the heads' raw outputs."""
     rule, pairs = metadata.resize, 2 + metadata.takes_original_sizes
     count = metadata.batch_size or 2  # torch would take a batch of one for a constant
     images = torch.zeros(count, *rule.sizes(*_TRACED_PICTURE)[-1], 3, dtype=torch.uint8)
@@ -122,7 +122,8 @@ def trace(graph: Graph, metadata: Metadata) -> Any:
 def write(program: Any, graph: Graph, metadata: Metadata, path: Path) -> None:
     """Saves what `trace` gave. Writing a .pt2 changes `program`, so do that last.
 
-    The heads' raw outputs are no outputs of the file. They get names, for its check to find.
+    The heads' raw outputs are removed from the file's outputs, and named so that the check that
+    follows can find them.
     """
     results = len(OUTPUTS) - (metadata.mask_threshold is None)
     with _quiet():

@@ -1,11 +1,13 @@
-"""`accelerated` and `two_scale`, which wrap a detector's type, and `ASAPRPNHead`."""
+"""`accelerated` and `two_scale`, which wrap a detector's type, `ASAPHook` and `ASAPRPNHead`."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmdet.models.dense_heads import RPNHead
-from mmdet.registry import MODELS
+from mmdet.registry import HOOKS, MODELS
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
 from torch import nn
 
 from ..acceleration import accelerate, attach_rescorer, attach_thresholds
@@ -16,7 +18,8 @@ from ..hosts.mmdet.table import settings_of
 from ..hosts.mmdet.two_scale import TwoScaleMixin
 from ..hosts.stage import check_stock_methods
 from ..hosts.swap import swap
-from ..ops.arguments import check_positive
+from ..layers import check_network
+from ..ops.arguments import check_fraction, check_positive
 from ..ops.nms_config import read_rule
 from ..ops.runtime import build
 from ..rescoring.final_scores import Thresholds, read_thresholds
@@ -25,15 +28,15 @@ from ..stages import ProposalSettings
 _SOFT_NMS = dict(type='soft_nms', method='gaussian', sigma=0.55)
 
 
-def score_options(rescorer: Any, sort_rescored: Any, final_score_thr: Any) -> dict[str, Any]:
-    """Checks the keys that act on the final scores before the slow build, for `attach_scores`."""
+def _score_options(rescorer: Any, sort_rescored: Any, final_score_thr: Any) -> dict[str, Any]:
+    """Checks the keys that act on the final scores before the slow build, for `_attach_scores`."""
     if sort_rescored not in (False, True):
         raise InputError(f'sort_rescored is {sort_rescored!r}: set it to True or False.')
     read_thresholds(final_score_thr)
     return dict(rescorer=rescorer, sort_rescored=sort_rescored, final_score_thr=final_score_thr)
 
 
-def attach_scores(
+def _attach_scores(
     model: nn.Module, rescorer: Any = None, sort_rescored: bool = True, final_score_thr: Any = None
 ) -> nn.Module:
     if rescorer is not None:
@@ -68,9 +71,9 @@ def accelerated(
         raise InputError(
             'This config inherits one that is already accelerated: leave out type and base_type.'
         )
-    scores = score_options(rescorer, sort_rescored, final_score_thr)
+    scores = _score_options(rescorer, sort_rescored, final_score_thr)
     model = accelerate(MODELS.build({**arguments, 'type': base_type}), gamma, network)
-    return attach_scores(model, **scores)
+    return _attach_scores(model, **scores)
 
 
 def two_scale(
@@ -104,12 +107,12 @@ def two_scale(
     ]
     nms_cfg = dict(_SOFT_NMS if merge_nms is None else merge_nms)
     read_rule(nms_cfg)
-    scores = score_options(rescorer, sort_rescored, final_score_thr)
+    scores = _score_options(rescorer, sort_rescored, final_score_thr)
     model = MODELS.build(dict(detector, type=detector_type))
     # A wrapping module would change the checkpoint's keys.
     model.asap_two_scale = dict(scales=scales, nms_cfg=nms_cfg, max_per_img=max_per_img)
     swap(model, TwoScaleMixin)
-    return attach_scores(model, **scores)
+    return _attach_scores(model, **scores)
 
 
 def _read_range(bounds: Any) -> tuple[float, float]:
@@ -121,6 +124,33 @@ def _read_range(bounds: Any) -> tuple[float, float]:
     if not 0 <= low < high:
         raise InputError(f'{bounds!r} is not a valid range: give (least, greatest or None).')
     return low, high
+
+
+@HOOKS.register_module()
+class ASAPHook(Hook):
+    """Calls `accelerate` on the runner's model when training, validation or testing starts.
+
+    Its arguments are those of `accelerated`.
+    """
+
+    priority = 'VERY_HIGH'  # before hooks that copy the model
+
+    def __init__(
+        self,
+        gamma: float | None = None,
+        network: str | None = None,
+        rescorer: StrPath | None = None,
+        sort_rescored: bool = True,
+        final_score_thr: Thresholds | None = None,
+    ) -> None:
+        check_network(network)
+        self.network = network
+        self.gamma = None if gamma is None else check_fraction('gamma', gamma)
+        self.scores = _score_options(rescorer, sort_rescored, final_score_thr)
+
+    def before_run(self, runner: Runner) -> None:
+        accelerate(runner.model, self.gamma, self.network)
+        _attach_scores(runner.model, **self.scores)
 
 
 @MODELS.register_module()

@@ -112,9 +112,9 @@ def _fake_box(logits: Sequence[Tensor], max_num: int, **_: Any) -> tuple[Tensor,
 
 
 def _shared_case(
-    activation: str, rule: NMSConfig, floors: tuple[float, ...] = ()
+    activation: str, config: NMSConfig, floors: tuple[float, ...] = ()
 ) -> dict[str, Any]:
-    case = dict(rule._asdict(), activation=ACTIVATIONS.index(activation), coder=_PLAIN_CODER)
+    case = dict(config._asdict(), activation=ACTIVATIONS.index(activation), coder=_PLAIN_CODER)
     case.update(frames=[0, 150, 90, 1, 1, 0, 120, 96, 2, 0.5], frame_rows=None, min_size=2)
     case.update(score_thr=0.1, class_score_thrs=floors)
     return dict(case, background_first=False, class_agnostic=False)

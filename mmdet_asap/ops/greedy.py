@@ -61,8 +61,8 @@ def nms(
     threshold = either_threshold(iou_threshold, iou_thr)
     if threshold is None:
         raise InputError('nms needs an iou_threshold: pass one between 0 and 1.')
-    rule = hard_nms_config(threshold, offset, score_threshold, max_num, overlap, merge)
-    return suppress(boxes, scores, None, rule)
+    config = hard_nms_config(threshold, offset, score_threshold, max_num, overlap, merge)
+    return suppress(boxes, scores, None, config)
 
 
 def soft_nms(
@@ -85,8 +85,8 @@ def soft_nms(
     if iou_thr is not None:
         given = None if iou_threshold is _SOFT_IOU else iou_threshold
         iou_threshold = either_threshold(given, iou_thr)
-    rule = soft_nms_config(iou_threshold, sigma, min_score, method, offset, max_num)
-    return suppress(boxes, scores, None, rule)
+    config = soft_nms_config(iou_threshold, sigma, min_score, method, offset, max_num)
+    return suppress(boxes, scores, None, config)
 
 
 def batched_nms(
@@ -103,8 +103,8 @@ def batched_nms(
     `nms_cfg` holds `type` and that function's arguments. None only sorts the boxes. Its
     `iou_threshold` and `score_threshold` may each be a list, with a value for each label from 0 up.
     """
-    scores, labels, rule = read_batched(boxes, scores, idxs, nms_cfg, class_agnostic)
-    return suppress(boxes, scores, labels, rule.limited_to(as_limit('max_num', max_num)))
+    scores, labels, config = read_batched(boxes, scores, idxs, nms_cfg, class_agnostic)
+    return suppress(boxes, scores, labels, config.limited_to(as_limit('max_num', max_num)))
 
 
 def read_batched(
@@ -116,10 +116,10 @@ def read_batched(
         if 'score_threshold' in nms_cfg and is_by_class(floors := nms_cfg['score_threshold']):
             scores = _passing_by_label(as_tensor('boxes', boxes, width=4), scores, labels, floors)
             nms_cfg = {**nms_cfg, 'score_threshold': 0}
-    rule = read_rule(nms_cfg)
-    if rule.class_ious and not class_agnostic and can_read(labels := as_tensor('idxs', labels)):
-        check_labels('iou_threshold', rule.class_ious, labels)
-    return scores, None if class_agnostic else labels, rule
+    config = read_rule(nms_cfg)
+    if config.class_ious and not class_agnostic and can_read(labels := as_tensor('idxs', labels)):
+        check_labels('iou_threshold', config.class_ious, labels)
+    return scores, None if class_agnostic else labels, config
 
 
 def _passing_by_label(boxes: Tensor, scores: Any, labels: Any, given: Any) -> Tensor:
@@ -157,7 +157,7 @@ def multiclass_nms(
     """
     if box_dim != 4:
         raise InputError(f"box_dim is {box_dim}: use mmdet's multiclass_nms for rotated boxes.")
-    rule = read_rule(nms_cfg).limited_to(as_limit('max_num', max_num))
+    config = read_rule(nms_cfg).limited_to(as_limit('max_num', max_num))
     agnostic = nms_cfg is not None and bool(nms_cfg.get('class_agnostic', False))
     boxes = as_tensor('multi_bboxes', multi_bboxes, width=4)
     if boxes.ndim == 3 and boxes.shape[2] == 4:
@@ -167,41 +167,41 @@ def multiclass_nms(
     if score_factors is not None:
         score_factors = as_tensor('score_factors', score_factors, boxes).reshape(-1)
     threshold = read_threshold('score_thr', score_thr)
-    result = _suppress_classes(boxes, scores, threshold, rule, agnostic, score_factors)
+    result = _suppress_classes(boxes, scores, threshold, config, agnostic, score_factors)
     if not isinstance(multi_bboxes, Tensor):
         result = tuple(tensor.detach().numpy() for tensor in result)  # type: ignore[misc]
     return result if return_inds else result[:2]
 
 
-def suppress(boxes: Array, scores: Array, labels: Any, rule: NMSConfig) -> tuple[Array, Array]:
+def suppress(boxes: Array, scores: Array, labels: Any, config: NMSConfig) -> tuple[Array, Array]:
     """`batched_nms` with settings that are already checked. With no labels, all boxes compete."""
     # Plain tensors skip the conversions, as a small call takes only microseconds.
     is_plain = type(boxes) is type(scores) is Tensor and scores.ndim == 1
     corners: Any = boxes if is_plain else as_tensor('boxes', boxes, width=4)
     ranks: Any = scores if is_plain else one_per_box('scores', scores, corners)
     labels = labels if labels is None else one_per_box('idxs', labels, corners)
-    if rule.is_for_tiles:
-        result = match_boxes(corners, ranks, labels, rule)[:3]
+    if config.is_for_tiles:
+        result = match_boxes(corners, ranks, labels, config)[:3]
     else:
-        result = _nms(boxes=corners, scores=ranks, labels=labels, last=rule)
+        result = _nms(boxes=corners, scores=ranks, labels=labels, last=config)
     if is_plain and not (corners.requires_grad or ranks.requires_grad):
         return trim(result)  # type: ignore[return-value]
-    return like_input(result, boxes, corners, ranks, rule)
+    return like_input(result, boxes, corners, ranks, config)
 
 
-def match_boxes(boxes: Tensor, scores: Tensor, labels: Tensor | None, rule: NMSConfig) -> Any:
+def match_boxes(boxes: Tensor, scores: Tensor, labels: Tensor | None, config: NMSConfig) -> Any:
     """NMS for tiles. Returns a padded result, and for each box the row that holds it, or -1."""
     return _match_boxes(
         boxes=boxes,
         scores=scores,
         labels=labels,
-        over_smaller=rule.over_smaller,
-        merges=rule.merges,
-        threshold=rule.iou_threshold,
-        offset=rule.offset,
-        score_threshold=rule.score_threshold,
-        max_num=rule.max_num,
-        class_thresholds=rule.class_ious,
+        over_smaller=config.over_smaller,
+        merges=config.merges,
+        threshold=config.iou_threshold,
+        offset=config.offset,
+        score_threshold=config.score_threshold,
+        max_num=config.max_num,
+        class_thresholds=config.class_ious,
     )
 
 
@@ -210,14 +210,14 @@ def like_input(
     given: Any,
     boxes: Tensor,
     scores: Tensor,
-    rule: NMSConfig | None = None,
+    config: NMSConfig | None = None,
 ) -> tuple[Any, Any]:
     """Trims a result. It gets the input's gradient, or is numpy if no tensor was `given`."""
     dets, indices = trim(result)
     if not isinstance(given, Tensor):
         return dets.numpy(), indices.numpy()
     if wants_gradient(boxes, scores):
-        dets = _with_gradient(dets, boxes[indices], scores[indices], rule)
+        dets = _with_gradient(dets, boxes[indices], scores[indices], config)
     return dets, indices
 
 
@@ -225,10 +225,10 @@ def wants_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def _with_gradient(dets: Tensor, boxes: Tensor, scores: Tensor, rule: NMSConfig | None) -> Tensor:
+def _with_gradient(dets: Tensor, boxes: Tensor, scores: Tensor, config: NMSConfig | None) -> Tensor:
     """Rebuilds `dets` from the kept input rows, except for merged boxes and decayed scores."""
-    kept_boxes = dets[:, :4] if rule and rule.merges else boxes.float()
-    kept_scores = dets[:, 4] if rule and rule.is_soft else scores.float()
+    kept_boxes = dets[:, :4] if config and config.merges else boxes.float()
+    kept_scores = dets[:, 4] if config and config.is_soft else scores.float()
     return torch.cat([kept_boxes, kept_scores[:, None]], dim=1)
 
 
@@ -236,28 +236,28 @@ def _suppress_classes(
     boxes: Tensor,
     scores: Tensor,
     threshold: Threshold,
-    rule: NMSConfig,
+    config: NMSConfig,
     class_agnostic: bool,
     factors: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """`multiclass_nms` with `return_inds`, with settings that are already checked."""
-    if isinstance(threshold, tuple) or rule.is_for_tiles:
-        _check_shapes(boxes, scores, factors, threshold, rule)
+    if isinstance(threshold, tuple) or config.is_for_tiles:
+        _check_shapes(boxes, scores, factors, threshold, config)
         each = threshold if isinstance(threshold, tuple) else (threshold,) * (scores.shape[1] - 1)
         scores, threshold = only_above(scores, as_column((*each, math.inf), scores)), -math.inf
-    if rule.is_for_tiles:
-        return _match_classes(boxes, scores[:, :-1], rule, class_agnostic, factors)
-    countable = rule.max_num <= 0 and scores.is_cpu and can_read(scores)  # a GPU would wait
+    if config.is_for_tiles:
+        return _match_classes(boxes, scores[:, :-1], config, class_agnostic, factors)
+    countable = config.max_num <= 0 and scores.is_cpu and can_read(scores)  # a GPU would wait
     if countable and _FEW_SCORES < scores.numel() <= MAX_CANDIDATES:
         # However the threshold rounds to the scores' type, >= misses no candidate.
-        rule = rule.limited_to(int(torch.count_nonzero(scores >= threshold)) + 1)
+        config = config.limited_to(int(torch.count_nonzero(scores >= threshold)) + 1)
     result = _multiclass_nms(
         boxes=boxes,
         scores=scores,
         factors=factors,
         score_thr=threshold,
         class_agnostic=class_agnostic,
-        last=rule,
+        last=config,
     )
     dets, indices = trim(result)
     classes = max(scores.shape[1] - 1, 1)
@@ -266,12 +266,12 @@ def _suppress_classes(
         rows = indices // classes
         kept_boxes = boxes.reshape(-1, 4)[rows if boxes.shape[1] == 4 else indices]
         kept_scores = scores[rows, labels] * (1 if factors is None else factors[rows])
-        dets = _with_gradient(dets, kept_boxes, kept_scores, rule)
+        dets = _with_gradient(dets, kept_boxes, kept_scores, config)
     return dets, labels, indices
 
 
 def _check_shapes(
-    boxes: Tensor, scores: Tensor, factors: Tensor | None, threshold: Threshold, rule: NMSConfig
+    boxes: Tensor, scores: Tensor, factors: Tensor | None, threshold: Threshold, config: NMSConfig
 ) -> None:
     """Checks the arguments for the steps in torch. The op checks its own."""
     rows, classes = (scores.shape[0], scores.shape[1] - 1) if scores.ndim == 2 else (-1, -1)
@@ -283,18 +283,18 @@ def _check_shapes(
         )
     check_size('multi_scores', rows * classes)
     check_count('score_thr', threshold, classes)
-    check_count('iou_threshold', rule.class_ious, classes)
+    check_count('iou_threshold', config.class_ious, classes)
 
 
 def _match_classes(
-    boxes: Tensor, scores: Tensor, rule: NMSConfig, class_agnostic: bool, factors: Tensor | None
+    boxes: Tensor, scores: Tensor, config: NMSConfig, class_agnostic: bool, factors: Tensor | None
 ) -> tuple[Tensor, ...]:
     """`multiclass_nms` for tiles, on (N, C) scores with NaN for those below the threshold."""
     rows, labels = (~scores.isnan()).nonzero().unbind(1)
     indices = rows * scores.shape[1] + labels
     chosen = boxes.reshape(-1, 4)[rows if boxes.shape[1] == 4 else indices]
     ranks = scores[rows, labels] * (1 if factors is None else factors[rows].float())
-    dets, kept = suppress(chosen, ranks, None if class_agnostic else labels, rule)
+    dets, kept = suppress(chosen, ranks, None if class_agnostic else labels, config)
     return dets, labels[kept], indices[kept]
 
 
@@ -307,15 +307,15 @@ def _fake_match(boxes: Tensor, max_num: int, **_: Any) -> tuple[Tensor, ...]:
 
 
 def _nms_cases() -> Iterator[dict[str, Any]]:
-    samples, rule = Samples(), hard_nms_config((0.4, 0.2), 1, 0, -1)
+    samples, config = Samples(), hard_nms_config((0.4, 0.2), 1, 0, -1)
     boxes, scores = samples.boxes(1200), samples.scores(1200)
-    yield dict(rule._asdict(), boxes=boxes, scores=scores, labels=torch.arange(1200) % 2)
+    yield dict(config._asdict(), boxes=boxes, scores=scores, labels=torch.arange(1200) % 2)
 
 
 def _multiclass_cases() -> Iterator[dict[str, Any]]:
-    samples, rule = Samples(), soft_nms_config(0.3, 0.5, 0.05, 'gaussian', 0, 200)
+    samples, config = Samples(), soft_nms_config(0.3, 0.5, 0.05, 'gaussian', 0, 200)
     boxes, scores, factors = samples.boxes(1200), samples.scores(1200, 3), samples.uniform(1200)
-    options = dict(rule._asdict(), score_thr=0.1, class_agnostic=False)
+    options = dict(config._asdict(), score_thr=0.1, class_agnostic=False)
     yield dict(options, boxes=boxes, scores=scores, factors=factors)
 
 

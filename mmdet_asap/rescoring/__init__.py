@@ -10,7 +10,7 @@ __all__ = ['ContextualRescorer', 'PairwiseRescorer', 'attach_rescorer', 'attach_
 
 
 def __getattr__(name: str) -> Any:
-    """The two that change a detector lie with `accelerate`, above the hosts."""
+    """Imports the `attach_` functions on first use, as their module imports this package."""
     if name not in __all__:
         raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
     return getattr(mmdet_asap, name)

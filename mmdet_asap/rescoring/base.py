@@ -1,7 +1,7 @@
-"""What every rescoring network shares."""
+"""The base class of rescoring networks, and building one from its config."""
 
 from abc import abstractmethod
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -11,18 +11,17 @@ from mmdet_asap.rescoring.batches import Batch
 
 try:
     from mmengine.model import BaseModel
-    from mmengine.registry import MODELS
 except ImportError:  # Only training needs mmengine.
     from torch.nn import Module as BaseModel
 
-    MODELS = None
-
-_SHIPPED: dict[str, type] = {}
-Network = TypeVar('Network', bound=type)
+_NETWORKS: dict[str, type] = {}
 
 
 class RescoringNetwork(BaseModel):
-    """Gives each detection of a batch a new score."""
+    """Gives each detection of a batch a new score. A subclass's name is its `model.type`."""
+
+    def __init_subclass__(cls) -> None:
+        _NETWORKS[cls.__name__] = cls
 
     @abstractmethod
     def logits(self, batch: Batch) -> Tensor:
@@ -42,7 +41,7 @@ class RescoringNetwork(BaseModel):
     def forward(
         self, inputs: Batch, data_samples: dict[str, Tensor] | None = None, mode: str = 'tensor'
     ) -> Tensor | dict[str, Tensor] | list[np.ndarray]:
-        """Return the (D,) new scores, or the 'loss', or to 'predict', each image's scores."""
+        """By `mode`, returns the (D,) new scores, the loss, or a list of each image's scores."""
         logits = self.logits(inputs)
         if mode == 'loss' and data_samples is not None:
             weights = data_samples['weights']
@@ -54,37 +53,22 @@ class RescoringNetwork(BaseModel):
         return scores
 
 
-def register(kind: Network) -> Network:
-    """Makes the class a `model.type`, with or without mmengine's registry."""
-    _SHIPPED[kind.__name__] = kind
-    if MODELS is not None:
-        MODELS.register_module(module=kind)
-    return kind
-
-
 def build_network(settings: dict[str, Any]) -> RescoringNetwork:
+    """Builds a config's `model`. mmengine's registry would call whatever a stored file names."""
     arguments = dict(settings)
     name = arguments.pop('type', None)
-    # Looked up here, because MODELS.build would call whatever a file names.
-    kind = (_SHIPPED if MODELS is None else MODELS.module_dict).get(str(name))
-    if not (isinstance(kind, type) and issubclass(kind, RescoringNetwork)):
+    if str(name) not in _NETWORKS:
         raise InputError(
             f'model.type is {name!r}, which is no rescorer. '
             "Choose 'PairwiseRescorer' or 'ContextualRescorer', or import the module of your own."
         )
     try:
-        return kind(**arguments)
+        return _NETWORKS[str(name)](**arguments)
     except TypeError as error:
         raise InputError(f'{error}. Correct the settings under "model".') from None
 
 
-def check_shares(**settings: float) -> None:
-    for name, value in settings.items():
-        if not isinstance(value, int | float) or not 0 <= value <= 1:
-            raise InputError(f'{name} is {value!r}. Give a number from 0 to 1.')
-
-
-def check_positive(**settings: int) -> None:
+def check_counts(**settings: int) -> None:
     for name, value in settings.items():
         if not isinstance(value, int) or value < 1:
             raise InputError(f'{name} is {value!r}. Give a whole number of 1 or more.')

@@ -1,4 +1,4 @@
-"""Images' detections as the networks take them.
+"""Packs images' detections into the batches that rescoring networks take.
 
 Shapes: B images, D detections in all, N detections in the fullest image of a group.
 """
@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmdet_asap.coco.arrays import Annotations, Detections
 from mmdet_asap.coco.overlaps import ranges
-from mmdet_asap.rescoring.coco import Annotations, Detections
 
 # Pairs of detections in one group: its (B, N, N) tensors then stay in the CPU's cache.
 PAIRS_PER_GROUP = 1 << 17
@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 def make_batch(
     boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, counts: np.ndarray, sizes: np.ndarray
 ) -> Batch:
-    """`boxes` are in pixels. Swapped corners make an empty box, which overlaps nothing."""
+    """Normalises (x, y, w, h) boxes by their image's size. A negative side becomes 0."""
     boxes = boxes / np.tile(sizes, 2).repeat(counts, axis=0)
     boxes[:, 2:] = boxes[:, 2:].clip(min=0)
     return Batch(
@@ -55,7 +55,7 @@ def gather(
 
 
 def padded_groups(counts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Group images of like size, so that little work is spent on padding.
+    """Groups images of like size, so that little work is spent on padding.
 
     Yields (B, N) rows of the batch, and the (B, N) mask of those that are not padding.
     """

@@ -11,14 +11,14 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 from mmdet_asap.errors import InputError
-from mmdet_asap.rescoring.base import RescoringNetwork, check_positive, check_shares, register
+from mmdet_asap.ops.arguments import check_fraction
+from mmdet_asap.rescoring.base import RescoringNetwork, check_counts
 from mmdet_asap.rescoring.batches import Batch, padded_groups
 
 _RNNS = {'GRU': nn.GRU, 'LSTM': nn.LSTM}
 _QUERIES_AT_ONCE = 1024
 
 
-@register
 class ContextualRescorer(RescoringNetwork):
     """An RNN over an image's detections, self-attention over its states, and a regressor.
 
@@ -38,8 +38,8 @@ class ContextualRescorer(RescoringNetwork):
         shuffle: float = 0.75,
     ) -> None:
         super().__init__()
-        check_positive(num_classes=num_classes, hidden_size=hidden_size, num_layers=num_layers)
-        check_shares(shuffle=shuffle)
+        check_counts(num_classes=num_classes, hidden_size=hidden_size, num_layers=num_layers)
+        check_fraction('shuffle', shuffle)
         if rnn is not None and rnn not in _RNNS:
             raise InputError(f"model.rnn is {rnn!r}. Choose 'GRU', 'LSTM' or None.")
         if rnn is None and not attention:
@@ -113,7 +113,10 @@ class ContextualRescorer(RescoringNetwork):
 
 
 def _run_padded(rnn: Any, inputs: Tensor, real: Tensor) -> Tensor:
-    """What packing gives. Each direction runs forwards, on rows that have their padding last."""
+    """Runs an RNN with `pack_padded_sequence`'s result, but in a form that can be exported.
+
+    The backward direction runs forwards over reversed rows, so that the padding is always last.
+    """
     places = torch.arange(real.shape[1], device=real.device)
     backwards = torch.where(real, real.sum(1, keepdim=True) - 1 - places, places)[:, :, None]
     start = inputs.new_zeros(1, inputs.shape[0], rnn.hidden_size)
@@ -137,7 +140,7 @@ def _run_padded(rnn: Any, inputs: Tensor, real: Tensor) -> Tensor:
 
 
 def _shuffled(rows: Tensor, mask: Tensor, chance: float) -> Tensor:
-    """Shuffle some images' rows, leaving the padding last."""
+    """Shuffles some images' rows, leaving the padding last."""
     chosen = torch.rand(len(rows), 1, device=rows.device) < chance
     keys = torch.rand(rows.shape, device=rows.device) * chosen + ~mask
     return rows.gather(1, keys.argsort(dim=1, stable=True))

@@ -1,4 +1,4 @@
-"""What the pairwise rescorer is told about a detection. Saved weights depend on every column.
+"""Computes the pairwise rescorer's input features. Saved weights depend on every column.
 
 Each feature is scaled to about 1, and none changes when the image is mirrored.
 
@@ -69,12 +69,12 @@ def _compare(batch: Batch, own: Tensor, neighbours: Tensor, real: Tensor) -> Ten
     memory would each cost more than the arithmetic.
     """
     # A group's first image is its fullest, so its rows show how every rank compares.
-    lead = (own[:1, None] - neighbours[:1, :, None]).sign().float()
-    others, stronger = lead.abs(), lead.clamp(min=0)
-    rival = batch.labels[own].float()[:, None] - batch.labels[neighbours].float()[..., None]
-    rival.abs_().clamp_(max=1)
+    rank_order = (own[:1, None] - neighbours[:1, :, None]).sign().float()
+    not_itself, stronger = rank_order.abs(), rank_order.clamp(min=0)
+    other_class = batch.labels[own].float()[:, None] - batch.labels[neighbours].float()[..., None]
+    other_class.abs_().clamp_(max=1)
     iou, inside = (
-        part.mul_(others) for part in _overlaps(batch.boxes[own], batch.boxes[neighbours])
+        part.mul_(not_itself) for part in _overlaps(batch.boxes[own], batch.boxes[neighbours])
     )
     scores = batch.scores[neighbours] * real
     weights = torch.stack([real.float(), scores], dim=1)
@@ -82,25 +82,25 @@ def _compare(batch: Batch, own: Tensor, neighbours: Tensor, real: Tensor) -> Ten
 
     def by_class(closeness: Tensor) -> Iterator[Tensor]:
         """`closeness` for the neighbours of other classes, then for those of the same."""
-        yield torch.mul(closeness, rival, out=part)
+        yield torch.mul(closeness, other_class, out=part)
         yield torch.sub(closeness, part, out=part)
 
     sums = []
 
-    def add_up(closeness: Tensor, stronger_too: bool) -> None:
+    def add_sums(closeness: Tensor, stronger_too: bool) -> None:
         for selected in by_class(closeness):
             sums.append(weights @ selected)
         if stronger_too:
             for selected in by_class(closeness * stronger):
                 sums.append(weights @ selected)
 
-    best = [selected.amax(1) for selected in by_class(others * scores[..., None])]
-    add_up(others, stronger_too=True)
-    add_up(inside, stronger_too=True)
-    add_up(iou, stronger_too=False)
-    add_up(iou.pow_(3), stronger_too=True)
+    best = [selected.amax(1) for selected in by_class(not_itself * scores[..., None])]
+    add_sums(not_itself, stronger_too=True)
+    add_sums(inside, stronger_too=True)
+    add_sums(iou, stronger_too=False)
+    add_sums(iou.pow_(3), stronger_too=True)
     # The floor keeps the ninth power clear of subnormal numbers, which are slow.
-    add_up(iou.clamp_(min=1e-4).pow_(3), stronger_too=False)
+    add_sums(iou.clamp_(min=1e-4).pow_(3), stronger_too=False)
 
     count, support = torch.stack(sums, dim=2).unbind(1)
     score = batch.scores[own][:, None]

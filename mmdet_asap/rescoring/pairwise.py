@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mmdet_asap.rescoring.base import RescoringNetwork, check_positive, check_shares, register
+from mmdet_asap.coco.matching import IOU_THRESHOLDS
+from mmdet_asap.ops.arguments import check_fraction
+from mmdet_asap.rescoring.base import RescoringNetwork, check_counts
 from mmdet_asap.rescoring.batches import Batch
 from mmdet_asap.rescoring.features import (
     NUM_OWN_FEATURES,
@@ -17,10 +19,8 @@ from mmdet_asap.rescoring.features import (
     pair_features,
     score_logits,
 )
-from mmdet_asap.rescoring.targets import IOU_THRESHOLDS
 
 
-@register
 class PairwiseRescorer(RescoringNetwork):
     """Corrects the old logit, once for each of AP's IoU thresholds.
 
@@ -40,9 +40,9 @@ class PairwiseRescorer(RescoringNetwork):
         class_dropout: float = 0.3,
     ) -> None:
         super().__init__()
-        check_positive(num_classes=num_classes, hidden_size=hidden_size)
-        check_shares(dropout=dropout, class_dropout=class_dropout)
-        self.class_dropout = class_dropout
+        check_counts(num_classes=num_classes, hidden_size=hidden_size)
+        dropout = check_fraction('dropout', dropout)
+        self.class_dropout = check_fraction('class_dropout', class_dropout)
         self.encoder = nn.Linear(NUM_OWN_FEATURES + NUM_PAIR_FEATURES, hidden_size)
         # From zero, a class that training seldom shows is treated like any other.
         self.own_class = nn.Parameter(torch.zeros(num_classes, hidden_size))

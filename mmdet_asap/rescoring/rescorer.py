@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from mmdet_asap.coco.arrays import Annotations, Detections
 from mmdet_asap.coco.entries import Id
 from mmdet_asap.coco.overlaps import run_starts
 from mmdet_asap.errors import InputError
 from mmdet_asap.files import StrPath, replacing, verify_checksums
 from mmdet_asap.rescoring.base import RescoringNetwork, build_network
 from mmdet_asap.rescoring.batches import Batch, gather
-from mmdet_asap.rescoring.coco import Annotations, Detections
 
 FORMAT_VERSION = 1
 _DETECTIONS_PER_BATCH = 4096

@@ -6,9 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mmdet_asap.coco.entries import read_json, write_entries
-from mmdet_asap.files import StrPath
-from mmdet_asap.rescoring.coco import (
+from mmdet_asap.coco.arrays import (
     Annotations,
     Detections,
     notes_on,
@@ -16,7 +14,9 @@ from mmdet_asap.rescoring.coco import (
     read_detections,
     with_categories,
 )
-from mmdet_asap.rescoring.precision import BoxAP
+from mmdet_asap.coco.entries import read_json, write_entries
+from mmdet_asap.coco.matching import BoxAP
+from mmdet_asap.files import StrPath
 from mmdet_asap.rescoring.rescorer import Rescorer
 
 
@@ -53,7 +53,7 @@ class RescoredResults:
         return [*lines, f'Box AP: {before:.2f} before, {after:.2f} after ({after - before:+.2f}).']
 
     def write(self, path: StrPath) -> None:
-        """Copy the results file, with the new scores."""
+        """Copies the results file, with the new scores."""
         entries = read_json(self.source)
         if not self.rescorer.keep_scores:
             for place, score in zip(self.detections.entries, self.scores.tolist(), strict=True):

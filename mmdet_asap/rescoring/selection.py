@@ -12,13 +12,14 @@ from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 
+from mmdet_asap.coco.matching import BoxAP
 from mmdet_asap.errors import InputError
-from mmdet_asap.rescoring.base import check_positive, check_shares
-from mmdet_asap.rescoring.precision import BoxAP
+from mmdet_asap.ops.arguments import check_fraction
+from mmdet_asap.rescoring.base import check_counts
 
 
 class RescoredAP(BaseMetric):
-    """Takes the new scores of each image that has detections, in order."""
+    """The box AP of the new scores. It is given those of each image with detections, in order."""
 
     default_prefix = 'val'
 
@@ -39,7 +40,7 @@ def _network(runner: Runner) -> torch.nn.Module:
 
 
 class SelectionHook(Hook):
-    """Keep the weights with the best validation AP, also across a resume.
+    """Keeps the weights with the best validation AP, also across a resume.
 
     Args:
         run: what must be the same in a checkpoint for training to go on from it.
@@ -55,9 +56,8 @@ class SelectionHook(Hook):
         decay: float = 0.2,
         stop_after: int | None = None,
     ) -> None:
-        check_positive(decay_after=decay_after or 1, stop_after=stop_after or 1)
-        check_shares(decay=decay)
-        self.run, self.decay_after, self.decay = run, decay_after, decay
+        check_counts(decay_after=decay_after or 1, stop_after=stop_after or 1)
+        self.run, self.decay_after, self.decay = run, decay_after, check_fraction('decay', decay)
         self.stop_after = stop_after or math.inf
         self.best: dict[str, Any] = {'AP': -1.0, 'epoch': 0, 'state_dict': None}
         self.stale = 0

@@ -15,11 +15,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch.utils.data import Dataset
 
-from mmdet_asap.errors import InputError
-from mmdet_asap.files import StrPath
-from mmdet_asap.rescoring.base import build_network, check_positive
-from mmdet_asap.rescoring.batches import gather
-from mmdet_asap.rescoring.coco import (
+from mmdet_asap.coco.arrays import (
     Annotations,
     Detections,
     notes_on,
@@ -27,10 +23,13 @@ from mmdet_asap.rescoring.coco import (
     read_detections,
     with_categories,
 )
-from mmdet_asap.rescoring.precision import BoxAP
+from mmdet_asap.coco.matching import BoxAP, find_overlaps, in_crowds, match_targets
+from mmdet_asap.errors import InputError
+from mmdet_asap.files import StrPath
+from mmdet_asap.rescoring.base import build_network, check_counts
+from mmdet_asap.rescoring.batches import gather
 from mmdet_asap.rescoring.rescorer import Rescorer
 from mmdet_asap.rescoring.selection import RescoredAP, SelectionHook
-from mmdet_asap.rescoring.targets import find_overlaps, in_crowds, match_targets
 
 # In AP points. A gain that prints as 0.00 is none.
 _LEAST_GAIN = 0.01
@@ -46,7 +45,7 @@ _OTHER_KEYS = (
 
 
 class Split(Dataset):
-    """The images that have detections. An item is only a number: `collate` does the work."""
+    """A data set of the images that have detections. An item is an index, for `collate`."""
 
     def __init__(self, detections: Detections, truth: Annotations, source: StrPath) -> None:
         self.detections, self.truth = detections, truth
@@ -82,7 +81,7 @@ class Split(Dataset):
         return {'inputs': batch, 'data_samples': {k: torch.tensor(v) for k, v in labels.items()}}
 
     def loader(self, batch_size: int, shuffle: bool) -> dict[str, Any]:
-        """A config, since a sampler can only be built once the Runner has joined the ranks."""
+        """Returns a data loader's config. A sampler needs the ranks, which the Runner starts."""
         sampler = dict(type='DefaultSampler', shuffle=shuffle)
         return dict(dataset=self, batch_size=batch_size, sampler=sampler, collate_fn=self.collate)
 
@@ -118,7 +117,7 @@ def read_splits(
 
 
 def train_rescorer(cfg: Config, train: Split, val: Split, unlisted: int, hook: Hook) -> Rescorer:
-    """Train, and write the weights with the best validation AP to cfg.work_dir/rescorer.pth."""
+    """Trains, and saves the weights with the best validation AP to cfg.work_dir/rescorer.pth."""
     categories = train.truth.categories
     settings = {**cfg.to_dict()['model'], 'num_classes': len(categories)}
     box_ap = BoxAP(val.detections, val.truth)
@@ -168,7 +167,7 @@ def train_rescorer(cfg: Config, train: Split, val: Split, unlisted: int, hook: H
 
 
 def _unread_settings(cfg: Config, num_classes: int) -> Iterator[str]:
-    """No error, since a config may have variables of its own."""
+    """Yields warnings of unused settings. They are no error, as a config may have variables."""
     if unread := [key for key in cfg if key not in (*_RUNNER_KEYS, *_OTHER_KEYS)]:
         yield f'A rescorer has no use for these settings: {", ".join(unread)}.'
     if cfg.model.get('num_classes', num_classes) != num_classes:
@@ -179,13 +178,13 @@ def _build_runner(
     cfg: Config, settings: dict[str, Any], train: Split, val: Split, box_ap: BoxAP
 ) -> Runner:
     loop: Any = cfg.get('train_cfg') or {}
-    check_positive(
+    check_counts(
         batch_size=cfg.batch_size,
         max_epochs=loop.get('max_epochs'),
         val_interval=loop.get('val_interval', 1),
     )
     if cfg.get('max_images') is not None:
-        check_positive(max_images=cfg.max_images)
+        check_counts(max_images=cfg.max_images)
         epochs = math.ceil(cfg.max_images / len(train))
         if epochs < loop.max_epochs:
             print_log(f'max_images lowers train_cfg.max_epochs from {loop.max_epochs} to {epochs}.')

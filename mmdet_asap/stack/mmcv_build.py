@@ -95,7 +95,7 @@ def _release() -> tuple[str, str]:
 
 
 def _workspace() -> Path:
-    """One folder an environment and torch: objects compiled for another must not be linked."""
+    """Returns the build folder. Each environment and torch has its own, as objects cannot mix."""
     key = hashlib.sha256(f'{sys.prefix} {sys.version} {torch.__version__}'.encode()).hexdigest()
     return cache_folder() / f'{_release()[0]}-{key[:12]}'
 

@@ -17,7 +17,7 @@ from ..ops.runtime.dispatch import lacks_kernel
 from .candidates import Candidates, above_their_class, search_best_first
 from .coders import Coder, DeltaCoder, Scale, Size, listed, rescaled, scores_of_large
 from .levels import divide
-from .results import Kept, check_nms, emptied, padded, survivors
+from .results import Kept, check_nms, padded, run_nms, without_detections
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,8 @@ def final_boxes(
         )
     else:
         images = _images(roi_groups), _images(scores), _images(codes)
-        found = _stepwise(*images, listed(image_sizes), listed(scales), settings)
-    return emptied(found) if settings.limit == 0 else found
+        found = _in_torch(*images, listed(image_sizes), listed(scales), settings)
+    return without_detections(found) if settings.limit == 0 else found
 
 
 def _groups(name: str, given: Any) -> Sequence[Tensor]:
@@ -101,7 +101,7 @@ def _images(groups: Sequence[Tensor]) -> list[Tensor]:
     return [rows for part in groups for rows in (part if part.ndim == 3 else [part])]
 
 
-def _stepwise(
+def _in_torch(
     rois: Sequence[Tensor],
     logits: Sequence[Tensor],
     deltas: Sequence[Tensor],
@@ -109,7 +109,7 @@ def _stepwise(
     scales: Any,
     settings: BoxSettings,
 ) -> Detections:
-    """The op's steps in torch, for another coder, for gradients, or for want of a kernel."""
+    """`final_boxes` in torch: for other coders, for gradients, and on devices with no kernel."""
     if not len(rois) == len(logits) == len(deltas or rois) == len(sizes):
         raise InputError(
             f'Got RoIs, scores, deltas and sizes for {len(rois)}, {len(logits)}, {len(deltas)} and '
@@ -147,9 +147,9 @@ def _best_boxes(
     scale: Scale | None,
     settings: BoxSettings,
 ) -> Kept:
-    rule = settings.nms.limited_to(as_limit('limit', settings.limit))
+    nms = settings.nms.limited_to(as_limit('limit', settings.limit))
 
-    def survivors_of(image: int, candidates: Candidates) -> Kept:
+    def decode_and_nms(image: int, candidates: Candidates) -> Kept:
         rows, labels = divide(candidates.indices, scores.shape[1])
         boxes = rois.index_select(0, rows)
         if deltas is not None and len(rows):
@@ -160,14 +160,14 @@ def _best_boxes(
         # Saliency methods differentiate the scores, which `select` does not carry through.
         chosen = scores[rows, labels] if scores.requires_grad else candidates.scores
         chosen = scores_of_large(chosen, boxes, settings.min_size)
-        return survivors(Kept(boxes, chosen, labels), rule, settings.class_agnostic)
+        return run_nms(Kept(boxes, chosen, labels), nms, settings.class_agnostic)
 
     maps = scores.T[None, :, None]  # (1, C, 1, R)
     least, each = least_and_each(read_threshold('score_threshold', settings.score_threshold))
     check_count('score_thr', each, scores.shape[1])
-    check_count('iou_threshold', rule.class_ious, scores.shape[1])
+    check_count('iou_threshold', nms.class_ious, scores.shape[1])
     if each:
         maps = above_their_class(maps, each, are_logits=False)
-    limit = -1 if rule.merges else rule.max_num  # any candidate may widen a kept box
-    (kept,) = search_best_first([maps], survivors_of, threshold=least, most=None, limit=limit)
+    limit = -1 if nms.merges else nms.max_num  # any candidate may widen a kept box
+    (kept,) = search_best_first([maps], decode_and_nms, threshold=least, most=None, limit=limit)
     return kept

@@ -41,17 +41,18 @@ def logit_threshold(score_thr: float, device: torch.device) -> float:
 
 def search_best_first(
     maps: Sequence[Tensor],
-    survivors_of: Callable[[int, Candidates], Kept],
+    decode_and_nms: Callable[[int, Candidates], Kept],
     *,
     threshold: float,
     most: int | None,
     limit: int,
     are_logits: bool = False,
 ) -> list[Kept]:
-    """What `survivors_of(image, candidates)` gives for each level's `most` best above `threshold`.
+    """Runs `decode_and_nms(image, candidates)` on each level's `most` best above `threshold`.
 
-    `survivors_of` may only lower scores, and returns its best `limit` results in order. Once these
-    all outscore the candidates left out, no such candidate could have changed them.
+    It tries a few candidates first, and more only if needed. `decode_and_nms` may only lower
+    scores, and returns its best `limit` results in order. Once these all outscore the candidates
+    left out, no such candidate could have changed them.
 
     Args:
         maps: for each level, (B, channels, H, W) scores, or logits for a sigmoid.
@@ -67,12 +68,12 @@ def search_best_first(
     for image, counts in enumerate(first.counts.tolist()):
         depth, counts = first_depth, counts if first_depth else [0] * len(maps)
         candidates = unpadded(first, image, counts, are_logits)
-        result = survivors_of(image, candidates)
+        result = decode_and_nms(image, candidates)
         while depth < deepest and not _is_settled(result, candidates, depth, limit):
             depth = int(min(depth * _GROWTH, deepest))
             more = select([level[image : image + 1] for level in maps], depth, threshold)
             candidates = unpadded(more, 0, more.counts[0].tolist(), are_logits)
-            result = survivors_of(image, candidates)
+            result = decode_and_nms(image, candidates)
         results.append(result)
     return results
 

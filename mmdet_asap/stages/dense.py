@@ -32,7 +32,7 @@ from .coders import (
     scores_of_large,
 )
 from .levels import Level, Priors, divide
-from .results import Kept, check_nms, emptied, padded, survivors
+from .results import Kept, check_nms, padded, run_nms, without_detections
 
 Maps = Sequence[Tensor]
 
@@ -103,10 +103,10 @@ def dense_detections(
     coding = coding_of(settings)
     if coding is None or lacks_kernel('dense_detections', class_maps[0]):
         sizes = listed(image_sizes)
-        found = _stepwise(class_maps, box_maps, sizes, settings, listed(scales), factor_maps)
+        found = _in_torch(class_maps, box_maps, sizes, settings, listed(scales), factor_maps)
     else:
         found = _fused(class_maps, box_maps, image_sizes, settings, scales, factor_maps, coding)
-    return emptied(found) if settings.limit == 0 and settings.nms else found
+    return without_detections(found) if settings.limit == 0 and settings.nms else found
 
 
 def coding_of(settings: DenseSettings) -> Coding | None:
@@ -161,7 +161,7 @@ def _fused(
 
 
 @torch.no_grad()
-def _stepwise(
+def _in_torch(
     class_maps: Maps,
     box_maps: Maps,
     image_sizes: Sequence[Size | None],
@@ -173,14 +173,14 @@ def _stepwise(
     if class_maps[0].shape[0] != len(image_sizes):
         raise InputError(f'The maps have {class_maps[0].shape[0]} images: pass a size for each.')
     maps, classes = _activated(class_maps, settings)
-    rule = settings.nms and settings.nms.limited_to(as_limit('limit', settings.limit))
+    nms = settings.nms and settings.nms.limited_to(as_limit('limit', settings.limit))
     threshold = read_threshold('score_threshold', settings.score_threshold)
     check_count('score_thr', threshold, classes)
-    check_count('iou_threshold', rule.class_ious if rule else (), classes)
+    check_count('iou_threshold', nms.class_ious if nms else (), classes)
     least, each = least_and_each(threshold)
     are_logits = settings.activation == 'sigmoid'
 
-    def survivors_of(image: int, candidates: Candidates) -> Kept:
+    def decode_and_nms(image: int, candidates: Candidates) -> Kept:
         scores = candidates.scores
         numbers, labels = divide(candidates.indices, classes)
         priors = Priors(settings.levels, box_maps, numbers, candidates.counts)
@@ -188,15 +188,15 @@ def _stepwise(
             scores = scores * priors.read(factor_maps, image)[0].sigmoid()
         boxes = priors.decode(settings.coder, box_maps, image, image_sizes[image])
         boxes = rescaled(boxes, None if scales is None else scales[image])
-        if rule is None:
+        if nms is None:
             large = is_large(boxes, settings.min_size) if settings.min_size >= 0 else slice(None)
             return Kept(boxes[large], scores[large], labels[large])
         scores = scores_of_large(scores, boxes, settings.min_size)
-        return survivors(Kept(boxes, scores, labels), rule, settings.class_agnostic)
+        return run_nms(Kept(boxes, scores, labels), nms, settings.class_agnostic)
 
     if settings.top_k_per == 'prior':
         found = _best_class_of_each_prior(maps, factor_maps, classes, are_logits, threshold)
-        return padded(list(map(survivors_of, range(len(found)), found)), maps[0].device)
+        return padded(list(map(decode_and_nms, range(len(found)), found)), maps[0].device)
     quota = as_limit('candidates', settings.candidates)
     most = None if quota < 0 else quota
     if each:
@@ -205,17 +205,17 @@ def _stepwise(
         maps, most = best_of_each_class(maps, classes, most), None
     images = search_best_first(
         maps,
-        survivors_of,
+        decode_and_nms,
         threshold=least,
         most=most,
-        limit=rule.max_num if rule and not rule.merges else -1,
+        limit=nms.max_num if nms and not nms.merges else -1,
         are_logits=are_logits,
     )
     return padded(images, maps[0].device)
 
 
 def _activated(class_maps: Maps, settings: DenseSettings) -> tuple[Maps, int]:
-    """The score maps, and their number of classes. A sigmoid keeps the order, so it comes later."""
+    """Returns score maps and their number of classes. A sigmoid keeps the order, so it waits."""
     activation, channels = settings.activation, settings.channels
     if activation in ('sigmoid', 'none'):
         return class_maps, channels

@@ -1,4 +1,4 @@
-"""Ways to decide which of a level's proposals compete."""
+"""The NMS methods for an RPN's proposals: exact, ASAP-NMS and MaxpoolNMS."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,7 +20,7 @@ class ProposalNMS:
         self.iou_threshold = check_fraction('iou_threshold', iou_threshold)
 
     def table(self, base_anchors: Tensor, stride: Sequence[float]) -> NeighborTable:
-        """Which of a level's anchors compete."""
+        """Returns the table of which of a level's anchors may suppress each other."""
         return neighbor_table(base_anchors, stride, 0)
 
     def prefilter(

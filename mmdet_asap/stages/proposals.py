@@ -15,7 +15,7 @@ from ..ops.runtime.dispatch import lacks_kernel
 from .candidates import Candidates, unpadded
 from .coders import Coder, DeltaCoder, Scale, Size, listed, rescaled, scores_of_large
 from .levels import Level, Priors
-from .results import Kept, padded
+from .results import Kept, padded, without_detections
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,11 @@ def propose(
     """
     if settings.candidates == 0 or settings.limit == 0:
         some = replace(settings, candidates=1, limit=1)
-        boxes, scores, anchor_ids, counts = propose(logits, deltas, image_sizes, some, scales)
-        return Proposals(boxes[:, :0], scores[:, :0], anchor_ids[:, :0], counts * 0)
+        return Proposals(*without_detections(propose(logits, deltas, image_sizes, some, scales)))
     logits = _objectness(as_levels('logits', logits, 'score maps'), settings)
     if isinstance(settings.coder, DeltaCoder) and not lacks_kernel('rpn_proposals', logits[0]):
         return _fused(logits, deltas, image_sizes, settings, scales)
-    return _stepwise(logits, deltas, listed(image_sizes), settings, scales)
+    return _in_torch(logits, deltas, listed(image_sizes), settings, scales)
 
 
 def proposal_work(
@@ -65,7 +64,7 @@ def proposal_work(
     image_sizes: Sequence[Size],
     settings: ProposalSettings,
 ) -> Tensor | None:
-    """(B, 2) candidates that `propose` reaches, and its IoU tests. Only the fused op counts."""
+    """For benchmarks, returns (B, 2) candidates visited and IoUs computed by the compiled op."""
     if not isinstance(settings.coder, DeltaCoder):
         return None
     logits = _objectness(logits, settings)
@@ -120,7 +119,7 @@ def _fused(
 
 
 @torch.no_grad()
-def _stepwise(
+def _in_torch(
     logits: Sequence[Tensor],
     deltas: Sequence[Tensor],
     image_sizes: Sequence[Size],

@@ -1,4 +1,4 @@
-"""A batch's results, padded to one length, and the way back to each image's own."""
+"""Pads the images' results into a batch, and splits a batch into images again."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,21 +20,21 @@ def check_nms(nms: object) -> None:
 
 
 class Kept(NamedTuple):
-    """One image's rows."""
+    """One image's boxes, scores and labels, without padding."""
 
     boxes: Tensor
     scores: Tensor
     labels: Tensor
 
 
-def survivors(candidates: Kept, rule: NMSConfig, class_agnostic: bool) -> Kept:
+def run_nms(candidates: Kept, nms: NMSConfig, class_agnostic: bool) -> Kept:
     """Runs NMS on one image's candidates."""
     boxes, scores, labels = candidates
-    dets, rows = suppress(boxes, scores, None if class_agnostic else labels, rule)
+    dets, rows = suppress(boxes, scores, None if class_agnostic else labels, nms)
     return Kept(dets[:, :4], dets[:, 4], labels.index_select(0, rows))
 
 
-def emptied(found: Detections) -> Detections:
+def without_detections(found: Sequence[Tensor]) -> Detections:
     """The same batch with no detections, for a limit of 0."""
     boxes, scores, labels, counts = found
     return Detections(boxes[:, :0], scores[:, :0], labels[:, :0], torch.zeros_like(counts))

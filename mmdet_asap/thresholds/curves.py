@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmdet_asap.rescoring.coco import Annotations, Detections
-from mmdet_asap.rescoring.precision import match, ranks_in_groups
+from mmdet_asap.coco.arrays import Annotations, Detections
+from mmdet_asap.coco.matching import match, ranks_in_groups
 
 _NOTHING_PASSES = 1.0
 
@@ -36,7 +36,7 @@ class Curve:
         return cls(-levels, next(sums), next(sums), objects)
 
     def rates(self, thresholds: np.ndarray | float | None = None) -> Rates:
-        """Of the detections above each threshold, or (S + 1,) for the first i scores."""
+        """Returns the rates at each threshold. By default: (S + 1,), keeping the best i scores."""
         right, kept = self.right, self.kept
         if thresholds is not None:
             passing = np.searchsorted(-self.scores, -np.asarray(thresholds, np.float32))
@@ -88,7 +88,7 @@ def choose(curve: Curve, pooled: Curve, precision: float | None, least_objects: 
     return Choice(_NOTHING_PASSES if common is None else common, flag)
 
 
-def was_cut(curve: Curve, precision: float | None) -> bool:
+def lacks_weak_detections(curve: Curve, precision: float | None) -> bool:
     """Whether weak detections were taken out before, so that the best threshold may lie lower."""
     all_wanted = curve.kept[curve.best_cut(precision)] >= 0.95 * curve.kept[-1]
     return bool(0 < curve.right[-1] < curve.objects and curve.scores[-1] > 0.2 and all_wanted)
@@ -106,7 +106,7 @@ def best_threshold(curve: Curve, pooled: Curve, precision: float | None) -> floa
 
 
 def _between(low: np.float32, high: np.float32) -> float:
-    """A short decimal that `high` exceeds and `low` does not."""
+    """Returns a number of few digits from `low` up to, but not including, `high`."""
     middle = (float(low) + float(high)) / 2
     for digits in range(2, 10):
         if low <= np.float32(short := round(middle, digits)) < high:

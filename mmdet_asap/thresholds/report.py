@@ -13,16 +13,16 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from mmdet_asap.analysis.report import printable
+from mmdet_asap.coco.arrays import Annotations, notes_on, read_annotations, read_detections
 from mmdet_asap.errors import InputError
 from mmdet_asap.files import StrPath, refuse_foreign, replacing
-from mmdet_asap.rescoring.coco import Annotations, notes_on, read_annotations, read_detections
 from mmdet_asap.thresholds.curves import (
     Choice,
     Curve,
     best_threshold,
     choose,
     class_curves,
-    was_cut,
+    lacks_weak_detections,
 )
 
 _SOFTWARE = 'mmdet-asap thresholds'
@@ -30,7 +30,7 @@ _JSON_MARK = r'\A\{\n "final_score_thr": \[\n.*\n "classes": \[.*\n "one_for_all
 _MOST_PANELS = 120
 _GRID = np.linspace(0, 1, 201)
 _COMMON = 'so it has the threshold of all classes together'
-_FLAGS = {
+_FLAG_MEANINGS = {
     'few objects': f'fewer than --min-objects, {_COMMON}',
     'precision not reached': 'no threshold gives that precision, so 1.0 drops the class',
     'no object found': f'no detection is right, {_COMMON}',
@@ -62,7 +62,11 @@ def report_thresholds(
             f'{pooled.objects:,} objects in {annotations}. Give results for labelled images, with '
             'boxes as x, y, w, h in pixels.'
         )
-    cuts = [was_cut(curve, precision) for curve in curves if curve.objects >= least_objects]
+    cuts = [
+        lacks_weak_detections(curve, precision)
+        for curve in curves
+        if curve.objects >= least_objects
+    ]
     if 2 * sum(cuts) > len(cuts):
         raise InputError(
             f'{detections} lacks the weak detections, so the best thresholds may lie below its '
@@ -73,11 +77,11 @@ def report_thresholds(
     categories = list(truth.categories.items())
     rows: list[dict[str, Any]] = [
         dict(id=categories[label][0], name=categories[label][1], flag=choice.flag)
-        | _facts(curve, choice.threshold)
+        | _rates_at(curve, choice.threshold)
         for label, curve, choice in zip(labels, curves, choices, strict=True)
     ]
     shared = best_threshold(pooled, pooled, precision)
-    overall = None if shared is None else _facts(pooled, shared)
+    overall = None if shared is None else _rates_at(pooled, shared)
     values = [choice.threshold for choice in choices]
     content = dict(
         final_score_thr=values, precision=precision, iou=iou, classes=rows, one_for_all=overall
@@ -115,7 +119,7 @@ def _labels_of(names: Sequence[str] | None, truth: Annotations) -> list[int]:
     return [places[name] for name in names]
 
 
-def _facts(curve: Curve, threshold: float) -> dict[str, Any]:
+def _rates_at(curve: Curve, threshold: float) -> dict[str, Any]:
     rates = curve.rates(threshold)._asdict()
     shares = {key: None if np.isnan(value) else float(value) for key, value in rates.items()}
     return dict(objects=curve.objects, threshold=threshold, **shares)
@@ -140,7 +144,7 @@ def _table(rows: list[dict[str, Any]], overall: Any, precision: float | None, io
 
 
 def _notes(rows: list[dict[str, Any]], curves: list[Curve]) -> Iterator[str]:
-    for flag, meaning in _FLAGS.items():
+    for flag, meaning in _FLAG_MEANINGS.items():
         if any(flag == row['flag'] for row in rows):
             yield f'{flag.capitalize()}: {meaning}.'
     if silent := sum(not len(curve.scores) for curve in curves):

@@ -22,7 +22,10 @@ with torch.cuda.graph(torch.cuda.CUDAGraph()):
 """
 
 
-@pytest.fixture(params=self_check.cases(), ids=lambda case: case[0])
+CASES = [(name, own) for name in self_check.CASES for own in self_check.cases_of(name)]
+
+
+@pytest.fixture(params=CASES, ids=lambda case: case[0])
 def case(request):
     """An op, its arguments on the CPU, and its result there."""
     name, arguments = request.param

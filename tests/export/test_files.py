@@ -35,6 +35,7 @@ each_runtime = pytest.mark.parametrize('runtime', models.RUNTIMES)
 each_format = pytest.mark.parametrize('runtime', ['torch', 'onnxruntime'])  # one for each format
 RETINANET = mmdet_asap.config('demo/retinanet.py')
 BLANK = np.full((192, 256, 3), 128, np.uint8)
+EARLIER = f'an earlier export, with its {metadata.KEY}'
 
 
 class Exported:
@@ -326,22 +327,24 @@ def export_small(monkeypatch, capsys):
 
 
 def test_a_failed_write_leaves_the_earlier_file(export_small):
-    (path := Path('model.pt2')).write_text('earlier')
+    (path := Path('model.pt2')).write_text(EARLIER)
     with full_disk(30_000):
         line = export_small(lambda images: images, '--out', path.name, '--size', '32', '32')
     assert line.startswith(f'mmdet-asap: error: Cannot write {path}: File too large')
-    assert path.read_text() == 'earlier' and os.listdir() == [path.name]
+    assert path.read_text() == EARLIER and os.listdir() == [path.name]
 
 
 def test_a_wrong_file_is_not_saved(export_small, monkeypatch):
-    filled = graph._filled
+    padded_to = graph._padded_to
     monkeypatch.setattr(
-        graph, '_filled', lambda own, limit: filled(own._replace(scores=own.scores * 0.99), limit)
+        graph,
+        '_padded_to',
+        lambda own, limit: padded_to(own._replace(scores=own.scores * 0.99), limit),
     )
-    Path('model.pt2').write_text('earlier')
+    Path('model.pt2').write_text(EARLIER)
     line = export_small(lambda images: images, '--out', 'model.pt2')
     assert 'was not saved, as' in line and 'detections differ' in line
-    assert Path('model.pt2').read_text() == 'earlier' and os.listdir() == ['model.pt2']
+    assert Path('model.pt2').read_text() == EARLIER and os.listdir() == ['model.pt2']
 
 
 def test_a_file_whose_scores_all_tie_is_saved(export_small):

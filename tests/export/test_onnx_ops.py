@@ -1,7 +1,6 @@
 """Our ops in standard operators, against the compiled ops. One graph holds all the cases."""
 
 import functools
-import importlib
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from mmdet_asap import stages
 from mmdet_asap.export.metadata import KEY, Metadata
 from mmdet_asap.export.resizing import ResizeRule
+from mmdet_asap.export.runtimes import open_session
 from tests.export.models import RUNTIMES
 from tests.ops.head_cases import SIZES, TEMPLATES, Draws, box_case, by_class, dense_case
 
@@ -85,7 +85,7 @@ def in_onnx(cases, path, tables=()):
 
     @functools.cache
     def results(runtime):
-        own = importlib.import_module(f'mmdet_asap.export.runtimes.{runtime}').Session(str(path), 1)
+        own = open_session(str(path), runtime, 1)
         outputs = iter(own.run(*tensors) if runtime == 'openvino' else own.session.run(None, named))
         return [[next(outputs) for _ in call(*given)] for call, given in cases]
 

@@ -99,7 +99,7 @@ def test_stages(device, seed, in_torch, monkeypatch):
     ]
     for module in stages.dense, stages.boxes:
         monkeypatch.setattr(module, 'lacks_kernel', lambda *_: in_torch)
-        monkeypatch.setattr(module, '_stepwise', module._stepwise if in_torch else None)
+        monkeypatch.setattr(module, '_in_torch', module._in_torch if in_torch else None)
     found = run(each)
     assert found.counts.any()
     for image in range(len(found.counts)):

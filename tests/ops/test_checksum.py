@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 
-from mmdet_asap.errors import InputError
 from mmdet_asap.ops.checksum import checksum
 
 PIECE, MASK = 1 << 18, 2**64 - 1
@@ -109,13 +108,6 @@ def test_a_write_through_data_is_seen():
     assert checksum([weight.detach().clone()]) == before
     weight.data[3, 3] += 1e-6
     assert checksum([weight]) != before
-
-
-def test_another_device_is_refused(lazy):
-    for other in (torch.ones(2, device='meta'), torch.ones(2).to(lazy)):
-        for tensors in ([other], [torch.ones(2), other]):
-            with pytest.raises(InputError, match=other.device.type):
-                checksum(tensors)
 
 
 @pytest.mark.skipif(not hasattr(torch.library, 'opcheck'), reason='needs torch 2.4')

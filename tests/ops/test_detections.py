@@ -20,14 +20,14 @@ POINTS = stages.DenseSettings((stages.point_level(8),), 3, RULE, stages.Distance
 @pytest.fixture(autouse=True)
 def only_the_op_runs(monkeypatch):
     """Except in `in_torch`, which this returns."""
-    steps = {module: module._stepwise for module in (stages.dense, stages.boxes)}
+    steps = {module: module._in_torch for module in (stages.dense, stages.boxes)}
     for module in steps:
-        monkeypatch.setattr(module, '_stepwise', None)
+        monkeypatch.setattr(module, '_in_torch', None)
 
     def in_torch(stage, *arguments):
         with monkeypatch.context() as patch:
             for module, stepwise in steps.items():
-                patch.setattr(module, '_stepwise', stepwise)
+                patch.setattr(module, '_in_torch', stepwise)
                 patch.setattr(module, 'lacks_kernel', lambda *_: True)
             return stage(*arguments)
 

@@ -9,7 +9,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from mmdet_asap.cli.main import main
-from mmdet_asap.rescoring.coco import read_annotations, read_detections
+from mmdet_asap.coco.arrays import read_annotations, read_detections
 
 CATEGORIES = [{'id': 7, 'name': 'cat'}, {'id': 2, 'name': 'dog'}, {'id': 90, 'name': 'bird'}]
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from pycocotools import mask as mask_api
 
+from mmdet_asap.coco.arrays import notes_on
+from mmdet_asap.coco.matching import BoxAP
 from mmdet_asap.errors import InputError
-from mmdet_asap.rescoring.coco import notes_on
-from mmdet_asap.rescoring.precision import BoxAP
 from tests.coco.exports import DOUBTED, REFUSED, SAME, parent
 from tests.rescoring.made_up import mean_ap, read_back, scenes
 

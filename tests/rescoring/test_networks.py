@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from mmengine.registry import MODELS
 
 import mmdet_asap
 from mmdet_asap.engine.configs import load_config
@@ -91,10 +90,11 @@ def test_attention_in_parts_keeps_no_pairs_and_has_the_same_gradients(monkeypatc
     torch.testing.assert_close(in_parts, whole)
 
 
-def test_the_registry_holds_our_networks_and_a_users(monkeypatch):
-    assert type(MODELS.build(dict(type='PairwiseRescorer', num_classes=2))) is PairwiseRescorer
-    monkeypatch.setitem(MODELS.module_dict, 'Mine', type('Mine', (PairwiseRescorer,), {}))
-    assert type(build_network(dict(type='Mine', num_classes=2))).__name__ == 'Mine'
+def test_a_users_subclass_is_found_by_its_name():
+    class Mine(PairwiseRescorer):
+        pass
+
+    assert type(build_network(dict(type='Mine', num_classes=2))) is Mine
 
 
 def test_extreme_input_gets_finite_scores():

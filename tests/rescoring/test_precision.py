@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mmdet_asap.rescoring.precision import BoxAP
+from mmdet_asap.coco.matching import BoxAP
 from tests.rescoring.made_up import coco_ap, read_back, scenes
 
 

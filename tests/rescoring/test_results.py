@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from mmdet_asap.rescoring.precision import BoxAP
-from mmdet_asap.rescoring.targets import find_overlaps, match_targets
+from mmdet_asap.coco.matching import BoxAP, find_overlaps, match_targets
 from tests.rescoring.made_up import mean_ap, read_back, run_main, save, scenes
 from tests.runs import ROOT, refusal
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mmdet_asap.rescoring.targets import find_overlaps, in_crowds, match_targets
+from mmdet_asap.coco.matching import find_overlaps, in_crowds, match_targets
 from tests.rescoring.made_up import read_back, scenes
 
 

@@ -28,12 +28,12 @@ def test_logit_threshold_outside_the_sigmoid():
 def best_of_every(step, limit, depths):
     """Stands in for an NMS that keeps one candidate in `step`."""
 
-    def survivors_of(image, candidates):
+    def decode_and_nms(image, candidates):
         depths.append(max(candidates.counts))
         scores = candidates.scores[candidates.indices % step == 0]
         return Kept(None, scores.sort(descending=True).values[:limit], None)
 
-    return survivors_of
+    return decode_and_nms
 
 
 @pytest.mark.parametrize(
@@ -50,8 +50,8 @@ def test_goes_deeper_only_when_needed(step, most, expected_depths):
     torch.manual_seed(0)
     maps = [torch.rand(2, 1, 1, 20000), torch.rand(2, 1, 1, 500)]
     depths = []
-    survivors_of = best_of_every(step, 50, depths)
-    results = search_best_first(maps, survivors_of, threshold=0, most=most, limit=50)
+    decode_and_nms = best_of_every(step, 50, depths)
+    results = search_best_first(maps, decode_and_nms, threshold=0, most=most, limit=50)
     assert depths == expected_depths * 2
     for image, result in enumerate(results):
         tops = [level[image].flatten().sort(descending=True) for level in maps]
@@ -61,6 +61,6 @@ def test_goes_deeper_only_when_needed(step, most, expected_depths):
 
 def test_a_full_result_is_not_enough_if_a_level_was_cut_above_it():
     maps = [torch.linspace(0.9, 0.8, 3000).view(1, 1, 1, -1), torch.rand(1, 1, 1, 900) / 2]
-    survivors_of = best_of_every(300, 5, [])
-    (result,) = search_best_first(maps, survivors_of, threshold=0, most=None, limit=5)
+    decode_and_nms = best_of_every(300, 5, [])
+    (result,) = search_best_first(maps, decode_and_nms, threshold=0, most=None, limit=5)
     assert torch.equal(result.scores, maps[0].flatten()[:1500:300])

@@ -21,13 +21,7 @@ from mmdet_asap.analysis.hosts.base import BaseSubject, Method, as_rows, local_f
 from mmdet_asap.analysis.pictures import in_order
 from mmdet_asap.analysis.timing import Call
 from mmdet_asap.coco.entries import Id
-from mmdet_asap.engine.weights import (
-    UnsafeObjectError,
-    check_sums,
-    copy_weights,
-    load_file,
-    refusal,
-)
+from mmdet_asap.engine.weights import UnsafeObjectError, copy_weights, load_error, load_file
 from mmdet_asap.errors import InputError
 from mmdet_asap.hosts.conventions import InferenceMixin
 from mmdet_asap.hosts.detectron2 import masks
@@ -152,13 +146,12 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 def _read_weights(path: str) -> Mapping[str, Any]:
     if not path.endswith('.pkl'):
-        check_sums(path)
-        return _model_of(load_file(path, map_location='cpu'), path)
+        return _model_of(load_file(path), path)
     with open(path, 'rb') as file:
         try:
             content = _ArrayUnpickler(file, encoding='latin1').load()
         except Exception as error:  # A damaged pickle can raise anything.
-            raise refusal(path, error) from error
+            raise load_error(path, error) from error
     arrays = _model_of(content, path).items()
     return {key: torch.tensor(value) for key, value in arrays if isinstance(value, np.ndarray)}
 

@@ -21,7 +21,7 @@ from mmdet_asap.analysis.hosts.base import BaseSubject, Method, as_rows, local_f
 from mmdet_asap.analysis.pictures import in_order
 from mmdet_asap.analysis.timing import Call
 from mmdet_asap.coco.entries import Id
-from mmdet_asap.engine.weights import check_sums, copy_weights, load_file
+from mmdet_asap.engine.weights import copy_weights, load_file
 from mmdet_asap.errors import InputError
 from mmdet_asap.hosts.conventions import InferenceMixin
 from mmdet_asap.hosts.torchvision.final_scores import ScoredMixin
@@ -111,7 +111,6 @@ def _freeze_norms(model: nn.Module, state: Mapping[str, Any]) -> None:
 def _read_weights(path: str) -> Mapping[str, Any]:
     if hasattr(torch.serialization, 'add_safe_globals'):  # torchvision's train.py saves its flags
         torch.serialization.add_safe_globals([argparse.Namespace])
-    check_sums(path)
-    content = load_file(path, map_location='cpu')
+    content = load_file(path)
     nested = (content.get(key) for key in ('model', 'state_dict', 'model_state_dict'))
     return next((state for state in nested if isinstance(state, Mapping)), content)

@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from PIL import Image, ImageOps
 
+from mmdet_asap.coco.arrays import Annotations
 from mmdet_asap.errors import InputError
 from mmdet_asap.files import StrPath
-from mmdet_asap.rescoring.coco import Annotations
 from mmdet_asap.rescoring.results import RescoredResults
 
 _MOST_BOXES = 200

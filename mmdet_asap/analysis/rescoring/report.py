@@ -14,10 +14,10 @@ from scipy.sparse import csr_matrix
 
 from mmdet_asap.analysis.report import SOFTWARE, escape, printable
 from mmdet_asap.analysis.rescoring.figures import draw_changes, draw_cooccurrence
+from mmdet_asap.coco.arrays import Annotations, image_of_rows
+from mmdet_asap.coco.matching import find_overlaps, match_targets
 from mmdet_asap.files import StrPath, refuse_foreign, replacing
-from mmdet_asap.rescoring.coco import Annotations, owners
 from mmdet_asap.rescoring.results import RescoredResults
-from mmdet_asap.rescoring.targets import find_overlaps, match_targets
 
 FILES = ('report.md', 'report.json', 'cooccurrence.png', 'most_changed.png', 'most_changed_few.png')
 
@@ -30,7 +30,7 @@ _MOST_CLASSES_IN_MATRIX = 120
 def cooccurrence(truth: Annotations, labels: np.ndarray) -> np.ndarray:
     """Eq. 10: entry (i, j) is the mean number of other objects of j in an image that holds i."""
     objects = ~truth.crowd
-    places = owners(truth.starts)[objects], truth.labels[objects]
+    places = image_of_rows(truth.starts)[objects], truth.labels[objects]
     shape = len(truth.image_ids), len(truth.categories)
     counts = csr_matrix((np.ones(objects.sum()), places), shape)[:, labels]
     holds = counts.sign().T
@@ -40,7 +40,7 @@ def cooccurrence(truth: Annotations, labels: np.ndarray) -> np.ndarray:
 def cosine_distances(before: np.ndarray, after: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """Eq. 11, (I,): between each image's two vectors of scores, and 0 where one is all zero."""
     dot, old, new = (
-        np.bincount(owners(starts), a * b, len(starts) - 1)
+        np.bincount(image_of_rows(starts), a * b, len(starts) - 1)
         for a, b in ((before, after), (before, before), (after, after))
     )
     norms = np.sqrt(old * new)
@@ -79,7 +79,9 @@ def write_report(
     starts, before = results.detections.starts, results.detections.scores
     distances = cosine_distances(before, results.scores, starts)
     ranking = np.argsort(-distances, kind='stable')[: np.count_nonzero(distances > 1e-9)]
-    visible = np.isin(ranking, owners(starts)[np.maximum(before, results.scores) > _LEAST_SCORE])
+    visible = np.isin(
+        ranking, image_of_rows(starts)[np.maximum(before, results.scores) > _LEAST_SCORE]
+    )
     few = np.diff(starts)[ranking] <= _FEW_DETECTIONS
     for key, images, least_score, title in (
         ('most_changed', ranking[visible], _LEAST_SCORE, f'boxes ever above {_LEAST_SCORE}'),

@@ -1,4 +1,4 @@
-"""Our ops in ONNX's standard operators. Each function takes its op's arguments.
+"""Translates our ops into ONNX's standard operators. Each function takes its op's arguments.
 
 Shape letters are those of `stages`. A batch's candidates are (B, N) tensors, where N is the most
 that any image has. Padding has the score `ABSENT`, and never NaN, on which the runtimes disagree.
@@ -20,7 +20,10 @@ from .tensors import ABSENT, OPSET, Value, floats, op
 
 
 def to_onnx(program: Any, tables: Sequence[NeighborTable], **options: Any) -> Any:
-    """`torch.onnx.export`. `tables` are those of the program's RPN, whose op gets them packed."""
+    """Runs `torch.onnx.export` with our translations.
+
+    `tables` are the RPN's neighbour tables, which the program holds only in the kernels' form.
+    """
 
     def proposals(logits: Any, deltas: Any, packed: Any, *arguments: Any) -> Any:
         return rpn_proposals(logits, deltas, tables, *arguments)

@@ -64,8 +64,8 @@ def _read_options(arguments: Sequence[Any]) -> tuple[_Options, NMSConfig]:
     own, numbers = len(_Options._fields) - 1, len(NMSConfig._fields) - 1
     # A graph leaves out the last arguments where they have their defaults.
     ious, floors = (*arguments[own + numbers :], (), ())[:2]
-    options, rule = (*arguments[:own], floors), (*arguments[own : own + numbers], tuple(ious))
-    return _Options._make(options), NMSConfig._make(rule)
+    options, nms = (*arguments[:own], floors), (*arguments[own : own + numbers], tuple(ious))
+    return _Options._make(options), NMSConfig._make(nms)
 
 
 def rpn_proposals(
@@ -93,7 +93,7 @@ def rpn_proposals(
 
 def dense_detections(class_maps: Any, box_maps: Any, factor_maps: Any, *rest: Any) -> Any:
     per_cell, strides, templates, channels, coding, steps, per_prior, quota, _ = rest[:9]
-    options, rule = _read_options(rest[9:])
+    options, nms = _read_options(rest[9:])
     has_background = ACTIVATIONS[options.activation] == 'softmax'
     classes = channels - has_background
     levels, sizes = [], []
@@ -110,7 +110,7 @@ def dense_detections(class_maps: Any, box_maps: Any, factor_maps: Any, *rest: An
         levels.append(Candidates(boxes, scores, labels))
         each = longs([count * (1 if per_prior else classes)])
         sizes.append(at_most(op.Mul(length(values, 3), each), quota))
-    return _detections(_joined(levels, options.frames), classes, _total(sizes), options, rule)
+    return _detections(_joined(levels, options.frames), classes, _total(sizes), options, nms)
 
 
 def _best_of_level(
@@ -157,7 +157,7 @@ def _best_scores(values: Value, options: _Options) -> Value:
 
 def box_detections(rois: Any, logits: Any, deltas: Any, *rest: Any) -> Any:
     """Each list holds one padded tensor. A padded RoI's logits are `ABSENT`."""
-    options, rule = _read_options(rest)
+    options, nms = _read_options(rest)
     classes = logits[0].shape[2] - 1
     by_roi = only(is_present(part(logits[0], 0, 1)), options.without_background(logits[0]))
     all_scores = by_image(options.by_class(by_roi, 0) if options.class_floors else by_roi)
@@ -170,15 +170,15 @@ def box_detections(rois: Any, logits: Any, deltas: Any, *rest: Any) -> Any:
             boxes, rows(codes, owners if deltas[0].shape[2] == 4 else places), options.coder
         )
     found = Candidates(clip_and_scale(boxes, options.frames), scores, labels)
-    return _detections(found, classes, length(all_scores, 1), options, rule)
+    return _detections(found, classes, length(all_scores, 1), options, nms)
 
 
 def _detections(
-    found: Candidates, classes: int, most: Value, options: _Options, rule: NMSConfig
+    found: Candidates, classes: int, most: Value, options: _Options, nms: NMSConfig
 ) -> Any:
-    found = usable(found, options.min_size, rule.score_threshold)
-    limit = at_most(most, rule.max_num)
-    kept = suppress(found, 1 if options.class_agnostic else classes, rule, limit)
+    found = usable(found, options.min_size, nms.score_threshold)
+    limit = at_most(most, nms.max_num)
+    kept = suppress(found, 1 if options.class_agnostic else classes, nms, limit)
     return padded(found._replace(scores=kept), limit)
 
 

@@ -29,35 +29,35 @@ class Candidates(NamedTuple):
 
 
 def usable(candidates: Candidates, min_size: float, floor: float) -> Candidates:
-    """Without the boxes that are too small or not finite, and the scores up to `floor`."""
+    """Drops the boxes that are too small or not finite, and the scores up to `floor`."""
     boxes, scores, labels = candidates
     passing = op.And(is_usable(boxes, min_size), op.Greater(scores, floats(max(floor, ABSENT))))
     boxes = op.Where(op.Unsqueeze(passing, [2]), boxes, floats(0))
     return Candidates(boxes, only(passing, scores), labels)
 
 
-def suppress(candidates: Candidates, groups: int, rule: NMSConfig, limit: Value) -> Value:
+def suppress(candidates: Candidates, groups: int, nms: NMSConfig, limit: Value) -> Value:
     """Runs NMS within each of `groups` labels. Returns (B, N) scores, `ABSENT` unless kept."""
-    boxes, scores = for_nms(candidates.boxes, rule.offset), candidates.scores
+    boxes, scores = for_nms(candidates.boxes, nms.offset), candidates.scores
     labels = candidates.labels if groups > 1 else op.Mul(candidates.labels, longs(0))
-    thresholds = floats(rule.class_ious or rule.iou_threshold)
-    thresholds = op.Gather(thresholds, labels) if rule.class_ious else thresholds
-    if rule.method == HARD:
+    thresholds = floats(nms.class_ious or nms.iou_threshold)
+    thresholds = op.Gather(thresholds, labels) if nms.class_ious else thresholds
+    if nms.method == HARD:
         apart = _shifted_apart(boxes, labels, groups)
-        if not rule.class_ious:
-            return _greedy(apart, scores, rule.iou_threshold, limit)
+        if not nms.class_ious:
+            return _greedy(apart, scores, nms.iou_threshold, limit)
         # The operator takes one threshold, so it runs once for each that there is.
         parts = (
             _greedy(apart, only(op.Equal(thresholds, floats(value)), scores), value, limit)
-            for value in sorted(set(rule.class_ious))
+            for value in sorted(set(nms.class_ious))
         )
         return functools.reduce(op.Max, parts)
     decay = 0.0, 0.0, 0.0
-    if rule.method == SOFT_METHODS['linear']:
+    if nms.method == SOFT_METHODS['linear']:
         decay = 1, -1, 0
-    elif rule.method == SOFT_METHODS['gaussian']:
-        thresholds, decay = floats(0), (1, 0, -1 / rule.sigma)
-    numbers = thresholds, floats(decay), floats(max(rule.min_score, ABSENT))
+    elif nms.method == SOFT_METHODS['gaussian']:
+        thresholds, decay = floats(0), (1, 0, -1 / nms.sigma)
+    numbers = thresholds, floats(decay), floats(max(nms.min_score, ABSENT))
     return loops.soft_nms(_columns(boxes), scores, labels, op.Squeeze(limit), *numbers)
 
 

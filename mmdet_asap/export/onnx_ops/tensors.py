@@ -40,6 +40,7 @@ def divide(numbers: Value, divisor: Value) -> tuple[Value, Value]:
 
 
 def only(passing: Value, scores: Value) -> Value:
+    """Replaces the scores that do not pass by `ABSENT`."""
     return op.Where(passing, scores, floats(ABSENT))
 
 
@@ -53,12 +54,12 @@ def count(present: Value) -> Value:
 
 
 def at_most(size: Value, limit: int) -> Value:
-    """The lesser of the two. A limit of 0 or less is none."""
+    """Caps a size at `limit`. 0 or less is no limit."""
     return op.Min(size, longs([limit])) if limit > 0 else size
 
 
 def best(scores: Value, limit: int) -> tuple[Value, Value]:
-    """The best of (B, N) scores that are present, and their places, in at least one column."""
+    """Top-k of (B, N) scores: values and indices. k is the most in any image, and at least 1."""
     most = op.ReduceMax(count(is_present(scores)), keepdims=1)
     return op.TopK(scores, op.Max(at_most(most, limit), longs([1])), axis=1)
 

@@ -44,13 +44,8 @@ def cases_of(name: str) -> list[tuple[Any, ...]]:
     return [tuple(case[key] for key in keys) for case in CASES[name]()]
 
 
-def cases() -> list[tuple[str, tuple[Any, ...]]]:
-    """(name, arguments) for each case of each op."""
-    return [(name, arguments) for name in CASES for arguments in cases_of(name)]
-
-
 class Samples:
-    """Seeded input for a case, which should be just large enough to take every path."""
+    """Makes seeded input for a kernel's check. Use just enough of it to reach every branch."""
 
     def __init__(self) -> None:
         self._generator = torch.Generator().manual_seed(0)
@@ -59,7 +54,7 @@ class Samples:
         return torch.rand(shape, generator=self._generator, dtype=torch.float32)
 
     def scores(self, *shape: int) -> Tensor:
-        """With ties and NaNs."""
+        """Random scores, with ties and NaNs."""
         values = (self.uniform(*shape) * 2000).round() / 2000
         return values.masked_fill(self.uniform(*shape) < 0.01, math.nan)
 

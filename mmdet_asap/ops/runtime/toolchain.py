@@ -1,4 +1,4 @@
-"""Compiler commands for the CPU library, and what running any compiler takes.
+"""Gives the compiler commands for the CPU library, and runs such commands.
 
 torch's own builder is not used: it needs ninja on the PATH, and gives every file the same flags.
 """

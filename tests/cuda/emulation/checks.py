@@ -46,7 +46,7 @@ def fails(job):
 def cases():
     """The self-check's, with results, after a batch in which only one image reaches its limit."""
     emulation.load()
-    cases = list(self_check.cases())
+    cases = [(name, own) for name in self_check.CASES for own in self_check.cases_of(name)]
     name = 'rpn_proposals'
     logits, deltas, tables, frames, coder, *_ = dict(cases)[name]
     no_room = [0, 0, 0, 1, 1]

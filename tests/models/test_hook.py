@@ -3,7 +3,6 @@ from mmengine import Config
 from mmengine.runner import Runner
 
 import mmdet_asap
-from mmdet_asap.engine.hooks import ASAPHook
 from mmdet_asap.errors import InputError
 from mmdet_asap.hosts.swap import Swapped
 
@@ -30,4 +29,4 @@ def test_hook_accelerates_a_stock_runner(tmp_path):
 @pytest.mark.parametrize('option', ['gamma', 'network'])
 def test_bad_option_is_refused_at_once(option):
     with pytest.raises(InputError, match=option):
-        ASAPHook(**{option: '0.3'})
+        mmdet_asap.ASAPHook(**{option: '0.3'})

@@ -69,8 +69,8 @@ class Detections:
     entries: np.ndarray  # (D,) places in the results file
 
 
-def owners(starts: np.ndarray) -> np.ndarray:
-    """The image of each row."""
+def image_of_rows(starts: np.ndarray) -> np.ndarray:
+    """Returns each row's image number, given the row at which each image starts."""
     return np.repeat(np.arange(len(starts) - 1), np.diff(starts))
 
 
@@ -79,7 +79,7 @@ def _starts(images: np.ndarray, num_images: int) -> np.ndarray:
 
 
 def read_annotations(path: StrPath) -> Annotations:
-    """Read an annotation file. It may list images only, as COCO's test-dev does."""
+    """Reads an annotation file. It may list images only, as COCO's test-dev does."""
     file = AnnotationFile(path, boxes_only=True)
     for key, image in file.images.items():
         if not (image['width'] and image['height']):
@@ -110,7 +110,7 @@ def read_annotations(path: StrPath) -> Annotations:
 
 
 def with_categories(truth: Annotations, categories: Mapping[Id, str], owner: str) -> Annotations:
-    """Number the labels as `categories` does. The file may leave some out, but not disagree."""
+    """Renumbers the labels as in `categories`. The file may omit some, but not disagree."""
     for key, name in truth.categories.items():
         # A category without a name goes by its id.
         if key not in categories or name not in (categories[key], str(key)):
@@ -136,7 +136,7 @@ def _detected_box(entry: dict) -> list[float]:
 
 
 def read_detections(path: StrPath, splits: Sequence[Annotations]) -> tuple[list[Detections], int]:
-    """Share a results file out among splits that have the same categories and no common image.
+    """Reads a results file, and divides it among splits with equal categories and distinct images.
 
     Returns each split's detections, and the number on images that no split lists.
     """
@@ -183,13 +183,13 @@ def read_detections(path: StrPath, splits: Sequence[Annotations]) -> tuple[list[
         starts = _starts(table[own, 1].astype(np.int64), len(truth.image_ids))
         labels = table[own, 2].astype(np.int32)
         found.append(Detections(starts, table[own, 4:], labels, table[own, 3], own))
-        _refuse_misfit(path, found[-1], truth)
+        _check_units_and_labels(path, found[-1], truth)
     return found, int(unlisted)
 
 
-def _refuse_misfit(path: StrPath, found: Detections, truth: Annotations) -> None:
+def _check_units_and_labels(path: StrPath, found: Detections, truth: Annotations) -> None:
     """Refuses results whose boxes are in other units, or whose labels are mixed up."""
-    images = owners(found.starts)
+    images = image_of_rows(found.starts)
     x, y, w, h = found.boxes.T
     for odd, what in (
         (overhangs(x, y, w, h, *truth.sizes[images].T), 'reach far outside their image'),
@@ -200,7 +200,7 @@ def _refuse_misfit(path: StrPath, found: Detections, truth: Annotations) -> None
                 f'{path}: {odd.sum():,} of {len(odd):,} detections {what}. Give boxes as '
                 f'x, y, w, h, in the pixels of the image sizes in {truth.path}.'
             )
-    overlaps = Overlaps(found.boxes, images, truth.boxes, owners(truth.starts), truth.crowd)
+    overlaps = Overlaps(found.boxes, images, truth.boxes, image_of_rows(truth.starts), truth.crowd)
     names = list(truth.categories.values())
     if fault := mislabelling(overlaps, found.scores, found.labels, truth.labels, names):
         raise InputError(

@@ -1,6 +1,4 @@
-"""A detector's rescorer and final thresholds as parts of its graph."""
-
-from typing import Any
+"""A detector's rescorer, final thresholds and sorting, in a form that can be traced."""
 
 import torch
 from torch import Tensor, nn
@@ -8,56 +6,47 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..hosts.final_scores import ScoredDetector
 from ..rescoring.batches import Batch
-from ..rescoring.final_scores import FinalScores
+from ..rescoring.final_scores import Classes, FinalScores
 from ..stages import Detections
 
 
-class PaddedRescorer(nn.Module):
-    def __init__(self, network: Any, labels: Any) -> None:
-        super().__init__()
-        self.network, self.own_labels = network, torch.tensor(labels)
+class PaddedFinalScores(nn.Module):
+    """A model's `FinalScores`, for a padded batch of `limit` rows. No shape depends on a value."""
 
-    @classmethod
-    def of(cls, model: Any, limit: int | None) -> 'PaddedRescorer | None':
-        """Returns None if the model keeps its own scores."""
+    def __init__(self, model: nn.Module, limit: int | None) -> None:
+        super().__init__()
         step = model.final_step() if isinstance(model, ScoredDetector) else None
-        if not (step and step.rescorer and step.rescores):
-            return None
-        network = step.rescorer.network
-        if 'padded_logits' not in vars(type(network)):
-            raise InputError(
-                f'{type(network).__name__} cannot be exported. Give it a padded_logits method.'
-            )
+        step = step or FinalScores(Classes(None))  # which does nothing
+        self.sort, self.score_thr = step.sorts, step.floors()
+        self.network = step.rescorer.network if step.rescorer and step.rescores else None
+        if self.network is None:
+            return
+        if 'padded_logits' not in vars(kind := type(self.network)):
+            raise InputError(f'{kind.__name__} cannot be exported. Give it a padded_logits method.')
         if not limit:
             raise InputError(
                 'A rescorer cannot be exported behind a head that has no max_per_img. Set one if '
                 'the head reads it, or leave the rescorer out.'
             )
-        return cls(network, step.labels())
+        self.own_labels = torch.tensor(step.labels())
 
-    def forward(self, found: Detections, sizes: Tensor) -> Tensor:
-        """Returns (B, K) new scores. `sizes` are the original (B, 2) widths and heights."""
+    def rescored(self, found: Detections, sizes: Tensor) -> Detections:
+        """Gives the detections new scores. `sizes` are the original (B, 2) widths and heights."""
+        assert self.network is not None
         low, high = found.boxes.chunk(2, dim=2)
         boxes = torch.cat([low, (high - low).clamp(min=0)], 2) / sizes.repeat(1, 2)[:, None]
         labels = self.own_labels[found.labels.clamp(min=0)]
-        real = torch.arange(labels.shape[1]) < found.counts[:, None]
-        batch = Batch(boxes, found.scores.clamp(0, 1), labels, found.counts, sizes)
+        # Attention over an image without detections would give NaN, so it gets a padded row.
+        counts = found.counts.clamp(min=1)
+        real = torch.arange(labels.shape[1]) < counts[:, None]
+        batch = Batch(boxes, found.scores.clamp(0, 1), labels, counts, sizes)
         scores = self.network.padded_logits(batch, real).sigmoid().mean(2)
-        return torch.where(real, scores, 0)
+        return found._replace(scores=torch.where(found.labels >= 0, scores, 0))
 
-
-class PaddedRows:
-    """The thresholds and the sorting of `FinalScores`, for a padded batch."""
-
-    def __init__(self, step: FinalScores) -> None:
-        self.sort, self.score_thr = step.sorts, step.floors()
-
-    @classmethod
-    def of(cls, model: Any) -> 'PaddedRows | None':
-        step = model.final_step() if isinstance(model, ScoredDetector) else None
-        return cls(step) if step and (step.sorts or step.thresholds is not None) else None
-
-    def pick(self, found: Detections, *masks: Tensor) -> tuple[Tensor, ...]:
+    def kept(self, found: Detections, *masks: Tensor) -> tuple[Tensor, ...]:
+        """Moves the rows that pass their threshold to the front, sorts them, and pads the rest."""
+        if not self.sort and self.score_thr is None:
+            return *found, *masks
         boxes, scores, labels, counts = found
         rows = torch.arange(scores.shape[1])
         kept = rows < counts[:, None]

@@ -1,4 +1,4 @@
-"""A .pt2 file on torch and our ops."""
+"""Runs a .pt2 file on torch and our ops."""
 
 import threading
 import zipfile
@@ -10,16 +10,16 @@ import torch
 from torch.fx import GraphModule
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from ...files import verify_checksums
-from ...ops.runtime import build
-from ..metadata import KEY, Metadata, damaged, unloadable
+from ..files import verify_checksums
+from ..ops.runtime import build
+from .metadata import KEY, Metadata, damaged, unloadable
 
 aten = torch.ops.aten
 _LOADING = threading.Lock()  # torch's loader keeps its state in a global
 
 
-class Session:
-    def __init__(self, path: str, threads: None = None) -> None:
+class TorchSession:
+    def __init__(self, path: str) -> None:
         try:
             verify_checksums(path)
             with zipfile.ZipFile(path) as archive:
@@ -44,7 +44,7 @@ class Session:
 
 
 def _pin_dtypes(module: GraphModule) -> None:
-    """Keeps in fp32 what would follow `torch.set_default_dtype`: floats made from no floats."""
+    """Pins the dtype of each op that has no float input, so that torch's default is not used."""
 
     def is_float(node: Any) -> bool:
         return isinstance(value := node.meta.get('val'), torch.Tensor) and value.is_floating_point()
