@@ -6,7 +6,6 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from ..errors import InputError
 from ..files import StrPath
@@ -47,29 +46,6 @@ class Metadata:
             f'{path} has format version {version}, and this release reads {FORMAT_VERSION}. '
             'Upgrade mmdet_asap.'
         )
-
-
-def format_1_has_final_score_thr(detector: Any) -> bool:
-    """Whether a loaded file is of format 1, and applies a threshold that its metadata omits.
-
-    Such a graph, and no other of that format, holds `(row < count) & (score > threshold)`.
-    """
-    if detector.metadata.format_version != 1:
-        return False
-    if detector.path.lower().endswith('.pt2'):
-        calls = [
-            [str(node.target) for node in (call, *call.all_input_nodes)]
-            for call in detector.runtime.module.graph.nodes
-        ]
-        return ['aten.__and__.Tensor', 'aten.lt.Tensor', 'aten.gt.Tensor'] in calls
-    try:
-        import onnx
-    except ImportError:
-        return False
-    nodes = [own for own in onnx.load(detector.path).graph.node if own.name.startswith(OUTSIDE)]
-    kinds = {name: node.op_type for node in nodes for name in node.output}
-    calls = [[node.op_type, *(kinds.get(name, '') for name in node.input)] for node in nodes]
-    return ['And', 'Less', 'Greater'] in calls
 
 
 def checksum(content: bytes) -> bytes:

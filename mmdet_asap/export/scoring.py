@@ -11,7 +11,7 @@ from mmengine.structures import InstanceData
 
 from ..errors import InputError
 from .detector import ExportedDetector, load
-from .metadata import format_1_has_final_score_thr
+from .metadata import OUTSIDE
 
 
 def use_file(cfg: Config, path: str, runtime: str | None) -> None:
@@ -26,12 +26,35 @@ def use_file(cfg: Config, path: str, runtime: str | None) -> None:
 def load_for_scoring(path: str, runtime: str | None, threads: int | None) -> ExportedDetector:
     """`load`, but it refuses a file whose mAP would be too low to mean anything."""
     detector = load(path, runtime, threads)
-    if detector.final_score_thr is not None or format_1_has_final_score_thr(detector):
+    if detector.final_score_thr is not None or _format_1_has_final_score_thr(detector):
         raise InputError(
             f'{path} holds final_score_thr, which drops weak detections that mAP counts. '
             'Score a file that was exported without it.'
         )
     return detector
+
+
+def _format_1_has_final_score_thr(detector: Any) -> bool:
+    """Whether a loaded file is of format 1, and applies a threshold that its metadata omits.
+
+    Such a graph, and no other of that format, holds `(row < count) & (score > threshold)`.
+    """
+    if detector.metadata.format_version != 1:
+        return False
+    if detector.path.lower().endswith('.pt2'):
+        calls = [
+            [str(node.target) for node in (call, *call.all_input_nodes)]
+            for call in detector.runtime.module.graph.nodes
+        ]
+        return ['aten.__and__.Tensor', 'aten.lt.Tensor', 'aten.gt.Tensor'] in calls
+    try:
+        import onnx
+    except ImportError:
+        return False
+    nodes = [own for own in onnx.load(detector.path).graph.node if own.name.startswith(OUTSIDE)]
+    kinds = {name: node.op_type for node in nodes for name in node.output}
+    calls = [[node.op_type, *(kinds.get(name, '') for name in node.input)] for node in nodes]
+    return ['And', 'Less', 'Greater'] in calls
 
 
 @MODELS.register_module()

@@ -16,6 +16,7 @@ from tests.runs import DEMO, ROOT, SHORT_TRAINING, metrics, run
 ON_CPU = {'PYTHON': sys.executable, 'CUDA_VISIBLE_DEVICES': '', 'OMP_NUM_THREADS': '1'}
 
 
+@pytest.mark.usefixtures('scratch')
 def test_two_ranks_on_an_empty_build_cache_give_one_ranks_map(few_scenes, tmp_path):
     options = ['--data-root', str(few_scenes)]  # Five images do not divide between two ranks.
     main(['test', DEMO, '--work-dir', str(tmp_path / 'one'), *options])

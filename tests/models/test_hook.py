@@ -17,6 +17,7 @@ def run_test(work_dir, **hook):
     return runner, runner.test()['coco/bbox_mAP']
 
 
+@pytest.mark.usefixtures('scratch')
 def test_hook_accelerates_a_stock_runner(tmp_path):
     _, stock = run_test(tmp_path)
     runner, ours = run_test(tmp_path, gamma=0, network='fp32')

@@ -222,6 +222,7 @@ def test_a_detector_of_other_classes_is_refused(trained):
         predict(model, view())
 
 
+@pytest.mark.usefixtures('scratch')
 def test_the_demo_gets_the_same_ap_from_a_file_and_inside_the_detector(tmp_path, capsys):
     root = Path(demo.data_root())
     truth = json.loads((root / 'annotations' / 'instances_val2017.json').read_text())
