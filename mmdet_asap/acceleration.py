@@ -27,8 +27,8 @@ def accelerate(model: Model, gamma: float | None = None, network: str | None = N
         model: a detector, any module that holds detectors or heads, or Detectron2's
             DefaultPredictor.
         gamma: makes test-time proposals use ASAP-NMS. With None, results stay as they were.
-        network: 'fp32' folds batch norm and goes channels-last for inference, and 'bf16' also
-            multiplies in that type. None leaves the layers alone.
+        network: 'fp32' packs the layers for inference, with stock's results. 'bf16' and 'int8'
+            also multiply in those types. None leaves the layers alone.
     """
     root = _root(model, 'accelerate')
     if gamma is not None:

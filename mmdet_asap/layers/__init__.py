@@ -1,21 +1,26 @@
 """A network's layers set up for inference: norms folded, channels-last, in a chosen precision.
 
 `part` runs a backbone, neck or head through a copy of its modules that `packing` builds. In that
-copy, a back end has packed the convolutions and linear layers: `fp32` or `bf16` on a CPU, and
-`plain` elsewhere. The model's own modules and weights are never changed.
+copy, a back end has packed the convolutions and linear layers: `fp32`, `bf16` or `int8` on a
+CPU, and `plain` elsewhere. The model's own modules and weights are never changed.
 """
 
 import torch
 from torch import Tensor
 
 from ..errors import InputError
-from . import bf16, fp32
+from . import bf16, fp32, int8
 from .backend import Backend
 from .plain import Folding
 from .tensors import autocast_type
 
 # Each value of `network`, and its back end on a CPU.
-PRECISIONS: dict[str, type[fp32.OneDNN]] = {'fp32': fp32.OneDNN, 'bf16': bf16.OneDNNBf16}
+PRECISIONS: dict[str, type[fp32.OneDNN]] = {
+    'fp32': fp32.OneDNN,
+    'bf16': bf16.OneDNNBf16,
+    'int8': int8.OneDNNInt8,
+}
+_NEEDS = {'int8': ', which needs a CPU with VNNI or AMX, and torch 2.8'}
 
 
 def check_network(value: object) -> None:
@@ -31,7 +36,7 @@ def lack(precision: str, device: torch.device, dtype: torch.dtype = torch.float3
     if precision != 'fp32' and dtype != torch.float32:
         return f'it needs fp32 weights, so these stay in {dtype}'
     if not PRECISIONS[precision].runs_on(device):
-        return f'this {device.type} has no {precision}, so it uses fp32'
+        return f'this {device.type} has no {precision}{_NEEDS.get(precision, "")}, so it uses fp32'
     return ''
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .fp32 import OneDNN, PackedLinear
+from .backend import Conv, ConvNormAct
+from .fp32 import OneDNN, PackedConv, PackedLinear
 
 _FLAGS = {'avx512_bf16', 'amx_bf16', 'bf16'}  # the last is Arm's
 
@@ -36,6 +37,9 @@ class OneDNNBf16(OneDNN):
     @staticmethod
     def runs_on(device: torch.device) -> bool:
         return has_bf16(device)
+
+    def conv(self, layer: ConvNormAct) -> Conv:
+        return PackedConv(layer, self.dtype)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         return PackedLinear(weight, bias, self.dtype)  # autocast would convert at every call

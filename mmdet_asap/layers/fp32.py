@@ -1,4 +1,4 @@
-"""fp32 on a CPU, through the fused oneDNN ops that torch.compile calls."""
+"""fp32 on a CPU: our Winograd op, and the fused oneDNN ops that torch.compile calls."""
 
 import os
 from collections.abc import Callable
@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils import fuse_conv_bn_weights
 
+from ..ops.layers import WinogradWeights, winograd, winograd_weights
+from ..ops.runtime.toolchain import instruction_set
 from .backend import Backend, Conv, ConvNormAct, finish
 from .tensors import check_finite, large_zeros
 
@@ -50,6 +52,11 @@ class OneDNN(Backend):
         return True
 
     def conv(self, layer: ConvNormAct) -> Conv:
+        outputs, inputs, *kernel = layer.weight.shape
+        suits = kernel == [3, 3] and layer.geometry == ((1, 1), (1, 1), (1, 1), 1)
+        # Without wide vectors it has not been measured against oneDNN.
+        if suits and min(outputs, inputs) >= 16 and instruction_set() != 'portable':
+            return WinogradConv(layer)
         return PackedConv(layer, self.dtype)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
@@ -79,7 +86,7 @@ class PackedConv:
         convolve = torch.ops.mkldnn._convolution_pointwise.default
         if shortcut is None:
             # These ops have no `out`, so the way to choose their memory is to add onto zeros.
-            zeros = large_zeros(self._shape(x), self.dtype) if self.can_add else None
+            zeros = large_zeros(self.shape(x), self.dtype) if self.can_add else None
             return convolve(x, *arguments) if zeros is None else self._add_onto(zeros, x, arguments)
         if inplace and self.can_add:
             onto = shortcut.to(self.dtype).contiguous(memory_format=torch.channels_last)
@@ -95,7 +102,7 @@ class PackedConv:
         self.arguments = packed, bias, *geometry, name, list(scalars), ''
         return self.arguments
 
-    def _shape(self, x: Tensor) -> tuple[int, int, int, int]:
+    def shape(self, x: Tensor) -> tuple[int, int, int, int]:
         """Returns the shape of the result."""
         (batch, _, height, width), (channels, _, rows, columns) = x.shape, self.layer.weight.shape
         stride, padding, dilation, _ = self.layer.geometry
@@ -118,6 +125,30 @@ class PackedConv:
             unary_scalars=[],
             unary_algorithm=None,
         )
+
+
+class WinogradConv(PackedConv):
+    """Uses Winograd's method on the maps where it is faster. Shapes decide, so results repeat."""
+
+    def __init__(self, layer: ConvNormAct) -> None:
+        super().__init__(layer, torch.float32)
+        self.weights: WinogradWeights | None = None
+
+    def __call__(self, x: Tensor, shortcut: Tensor | None = None, inplace: bool = False) -> Tensor:
+        if x.dim() != 4 or not _gains_from_winograd(*x.shape):
+            return super().__call__(x, shortcut, inplace)
+        if self.weights is None:
+            self.weights = winograd_weights(*folded(self.layer, self.dtype))
+        if shortcut is not None:
+            shortcut = shortcut.float().contiguous(memory_format=torch.channels_last)
+        out = shortcut if inplace and shortcut is not None else large_zeros(self.shape(x), self.dtype)
+        return winograd(x.float(), self.weights, *self.layer.activation[:2], shortcut, out)
+
+
+def _gains_from_winograd(batch: int, channels: int, height: int, width: int) -> bool:
+    """Its tiles must be half full, and enough to pay for reading four times the weights."""
+    tiles = -(-height // 4) * -(-width // 4)
+    return height * width >= 8 * tiles and 32 * batch * tiles >= channels
 
 
 class PackedLinear:

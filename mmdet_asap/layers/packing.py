@@ -107,6 +107,7 @@ class Packer:
         self.modules: list[nn.Module] = []  # those that have twins
         self.lists: list[Any] = []  # their plain lists of modules
         self.codes: dict[int, Code] = {}
+        self.apart: set[int] = set()  # the ids of twins in another precision than their parents
         self.folded: set[int] = set()  # the ids of the folded norms' variances
         self.left: dict[str, str] = {}  # the path of each module without a twin, and the reason
 
@@ -134,6 +135,8 @@ class Packer:
         self._replace_lists(state, module, children)
         forward = self._fuse(twin)
         if self.backend is not around:
+            self.apart.add(id(twin))
+        if self.backend.autocast != around.autocast:
             forward = InPrecision(forward or twin.forward, self.backend, self.device)
         if forward:
             state['forward'] = forward
@@ -182,9 +185,7 @@ class Packer:
 
     def _is_any(self, twin: Any, kinds: Iterable[type]) -> bool:
         """A twin in another precision than its parent's must be called."""
-        is_same = type(twin) is not StockModule and twin is not None
-        is_same = is_same and not isinstance(vars(twin).get('forward'), InPrecision)
-        return is_same and any(runs_as(type(twin), kind) for kind in kinds)
+        return id(twin) not in self.apart and any(runs_as(type(twin), kind) for kind in kinds)
 
     def _child(self, child: nn.Module, path: str, names: Iterable[str]) -> Any:
         key, kind = (id(child), self.backend), self.kind_of(child)

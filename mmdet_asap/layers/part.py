@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops.checksum import checksum
+from ..ops.layers import checksum
 from . import backends
 from .code import is_ours
 from .fp32 import has_onednn

@@ -1,6 +1,6 @@
 """Tensors in, tensors out. These ops import neither mmdet nor mmengine."""
 
-from . import checksum, detections, maxpool  # noqa: F401 (declares them before the library loads)
+from . import detections, layers, maxpool  # noqa: F401 (declares them before the library loads)
 from .greedy import batched_nms, multiclass_nms, nms, soft_nms
 from .masks import paste_masks, paste_masks_rle
 from .pooling import roi_align

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from mmdet_asap.ops import nms, paste_masks, roi_align, rpn_proposals, soft_nms
-from mmdet_asap.ops.checksum import checksum
+from mmdet_asap.ops.layers import checksum
 from mmdet_asap.ops.runtime import build, toolchain
 from tests.kernels.fuzzing import KERNELS, NATIVE, SETS
 from tests.ops import inputs

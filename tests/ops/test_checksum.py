@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from mmdet_asap.ops.checksum import checksum
+from mmdet_asap.ops.layers import checksum
 
 PIECE, MASK = 1 << 18, 2**64 - 1
 TYPE_CODES = {  # c10::ScalarType

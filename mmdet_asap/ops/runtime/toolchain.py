@@ -21,7 +21,7 @@ from ...errors import BuildError
 SOURCES = Path(__file__).parents[1] / 'csrc'
 _BUILD_BYTES = 64 << 20  # more than the temporary files of a build take
 _COMMON = ['-fPIC', '-fvisibility=hidden', '-DNDEBUG']
-_AVX2 = ['-mavx2', '-mbmi', '-mbmi2']
+_AVX2 = ['-mavx2', '-mbmi', '-mbmi2', '-mfma']
 INSTRUCTION_SETS = {
     'portable': [],
     'avx2': _AVX2,
@@ -46,7 +46,7 @@ def instruction_set() -> str:
 
 
 def kernel_flags(instructions: str | None = None) -> list[str]:
-    # Fused multiply-adds would make results depend on the instruction set.
+    # The compiler's own fused multiply-adds would make results depend on the instruction set.
     arithmetic = ['-ffp-contract=off', '-fno-trapping-math', '-fno-math-errno']
     vectors = INSTRUCTION_SETS[instructions or instruction_set()]
     return ['-std=c++17', '-O3', *_COMMON, *arithmetic, *vectors]

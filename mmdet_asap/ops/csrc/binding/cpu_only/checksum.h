@@ -1,4 +1,4 @@
-// See ops/checksum.py.
+// See ops/layers.py.
 #pragma once
 
 #include "binding/op.h"
