@@ -9,10 +9,10 @@ from torch import nn
 from .errors import InputError
 from .files import StrPath
 from .hosts import hosts_of, log, unwrapped
-from .hosts.final_scores import is_scored
+from .hosts.final_scores import is_scored, without_wrappers
 from .hosts.swap import stock_class, swap
 from .hosts.table import Part, Row, choose, replace
-from .layers import check_network, lack
+from .layers import check_network, why_not_precision
 from .layers.tensors import weight_of
 from .ops.arguments import check_fraction
 from .rescoring.final_scores import FinalScores, Thresholds
@@ -102,7 +102,7 @@ def attach_thresholds(detector: Model, score_thr: Thresholds | None) -> Model:
     return detector
 
 
-def follow_merges(model: nn.Module) -> None:
+def move_step_after_tta(model: nn.Module) -> None:
     """Makes each TTA model in `model` run its detector's final scores, after the merge."""
     for host in hosts_of(model.modules()):
         replace(host.final_scores_parts(model), builds=False)
@@ -110,7 +110,7 @@ def follow_merges(model: nn.Module) -> None:
 
 def _attach(model: Any, what: str, change: Callable[[FinalScores], FinalScores]) -> FinalScores:
     """Changes the final scores' step. An error leaves the detector as it was."""
-    root = unwrapped(model)
+    root = without_wrappers(unwrapped(model))
     hosts = hosts_of(root.modules()) if isinstance(root, nn.Module) else []
     found = next(filter(None, (host.final_scores(root) for host in hosts)), None)
     if found is None:
@@ -124,7 +124,7 @@ def _attach(model: Any, what: str, change: Callable[[FinalScores], FinalScores])
     )
     detector.asap_final_scores = step
     swap(detector, mixin)
-    follow_merges(root)
+    move_step_after_tta(root)
     return step
 
 
@@ -146,12 +146,14 @@ def _parts(model: nn.Module, network: str | None) -> Iterator[Part]:
 
 def _log_rows(model: nn.Module, rows: list[Row], network: str | None) -> None:
     for row in rows:
+        if row.stage in ('final scores', 'two scales'):  # which make nothing faster
+            continue
         what = row.ours or row.stage
         # In MMDetection a head has one stage, so its name says enough.
         is_head = what == row.stage != 'layers' and hasattr(
             model.get_submodule(row.path), 'init_cfg'
         )
-        name = row.name if is_head and what != 'final scores' else f'the {what} of {row.name}'
+        name = row.name if is_head else f'the {what} of {row.name}'
         because = row.reason and f': {row.reason}'
         log(f'{"accelerated" if row.ours else "left"} {name}{because}', warns=not row.ours)
     if all(row.stage == 'layers' for row in rows):
@@ -161,5 +163,5 @@ def _log_rows(model: nn.Module, rows: list[Row], network: str | None) -> None:
     weight = weight_of(model)
     if weight is None or not any(row.stage == 'layers' for row in rows):
         log(f'network={network!r} has no effect: this is no detector that mmdet_asap knows', True)
-    elif shortfall := lack(network, weight.device, weight.dtype):
+    elif shortfall := why_not_precision(network, weight.device, weight.dtype):
         log(f'network={network!r}: {shortfall}', True)

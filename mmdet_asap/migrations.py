@@ -85,7 +85,7 @@ class _Patched(_Converted):
 def _scored_call(detector: Any, predict: Any, *args: Any, **kwargs: Any) -> Any:
     is_rescaled = args[2] if len(args) > 2 else kwargs.get('rescale', True)
     samples = predict(*args, **kwargs)
-    return detector.finish(samples, is_rescaled) if detector.is_outermost() else samples
+    return detector.finish(samples, is_rescaled) if detector.must_run_step() else samples
 
 
 class _Patch:
@@ -112,7 +112,7 @@ class _Hook:
 
     def __call__(self, detector: Any, args: Any, kwargs: Any, results: Any) -> None:
         self.asap_migrate(detector)
-        if not detector.training and detector.is_outermost():
+        if not detector.training and detector.must_run_step():
             images = [args[0] if args else kwargs['images']] * (self.host == 'torchvision')
             detector.finish(results, *images)
 

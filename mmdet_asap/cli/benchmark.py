@@ -201,7 +201,7 @@ def _add_fps(parser: argparse.ArgumentParser, flag: Callable[..., None]) -> None
     mode.add_argument('--fuse-conv-bn', action='store_true', help='fold batch norm into convs')
     text = "time these files of `mmdet-asap export` beside the config's model, on each runtime"
     mode.add_argument('--exported', nargs='+', metavar='FILE', help=text)
-    networks = ['fp32', 'bf16']
+    networks = ['fp32', 'bf16', 'int8']
     text = 'the `network` steps of --compare; with no value, none'
     flag('--networks', str, networks, text, 'NETWORK', nargs='*', choices=networks)
     text = 'COCO annotations of --images, for a Detectron2 or torchvision model'

@@ -16,6 +16,7 @@ def main(argv: Sequence[str]) -> None:
     args = parser.parse_intermixed_args(argv)
 
     import torch
+    from mmengine.logging import MMLogger
     from mmengine.registry import init_default_scope
 
     from mmdet_asap import explain
@@ -25,5 +26,6 @@ def main(argv: Sequence[str]) -> None:
 
     cfg = load_config(args.config, options=parse_options(args.cfg_options), splits=[])
     init_default_scope(cfg.get('default_scope') or 'mmdet')
+    MMLogger.get_current_instance().setLevel('ERROR')  # the table says all that the log would
     with config_errors(cfg):
         print(explain(build(cfg, {}, torch.device('cpu'))))

@@ -11,7 +11,7 @@ from mmengine.device import get_device
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmdet_asap.acceleration import accelerate, attach_thresholds, follow_merges
+from mmdet_asap.acceleration import accelerate, attach_thresholds, move_step_after_tta
 from mmdet_asap.engine.annotations import check_annotations
 from mmdet_asap.engine.checkpoints import fit_weights, unwrapped, use_safe_loaders
 from mmdet_asap.engine.configs import sections
@@ -106,7 +106,7 @@ def build_runner(cfg: Config, output_check: Hook, *, fine_tuning: bool = False) 
     if any(part.get('final_score_thr') is not None for part in sections(cfg)):
         runner.register_hook(AllDetectionsHook())
     check_annotations(runner)
-    follow_merges(runner.model)
+    move_step_after_tta(runner.model)
     if needs_our_code(cfg.model.get('tta_cfg') if isinstance(cfg.model, dict) else None):
         accelerate(runner.model)  # `accelerated` covers only the detector inside
     fault = mmcv_fault(get_device())

@@ -17,7 +17,7 @@ class PaddedFinalScores(nn.Module):
         super().__init__()
         step = model.final_step() if isinstance(model, ScoredDetector) else None
         step = step or FinalScores(Classes(None))  # which does nothing
-        self.sort, self.score_thr = step.sorts, step.floors()
+        self.sort, self.score_thr = step.sorts, step.thresholds_by_label()
         self.network = step.rescorer.network if step.rescorer and step.rescores else None
         if self.network is None:
             return
@@ -28,7 +28,7 @@ class PaddedFinalScores(nn.Module):
                 'A rescorer cannot be exported behind a head that has no max_per_img. Set one if '
                 'the head reads it, or leave the rescorer out.'
             )
-        self.own_labels = torch.tensor(step.labels())
+        self.own_labels = torch.tensor(step.rescorer_labels())
 
     def rescored(self, found: Detections, sizes: Tensor) -> Detections:
         """Gives the detections new scores. `sizes` are the original (B, 2) widths and heights."""

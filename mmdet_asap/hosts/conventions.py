@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError, Unsupported
-from ..layers.code import read_code
 from ..layers.tensors import weight_of
 from ..ops.arguments import as_limit, as_numbers, as_whole, check_fraction, check_positive
 from ..ops.by_class import read_threshold
@@ -28,13 +27,12 @@ from ..stages import (
     can_pool,
     read_rule,
 )
-from .layers import PackedLayers, detector_call, is_private, layer_parts
+from .layers import PackedLayers, RawOutputs, detector_call, layer_parts, runs_library_code
 from .stage import StageMixin, cached
 from .swap import stock_class
 from .table import Part, without_row
 
 _THRESHOLDS = 'score_thresh', 'nms_thresh'
-_FORWARD = frozenset({'forward'})
 
 
 class InferenceMixin(StageMixin):
@@ -90,7 +88,7 @@ class PackedDetector:
     _packages: ClassVar[tuple[str, ...]]  # whose modules take channels-last maps
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with detector_call(self.training, partial(handing_on, self)):
+        with detector_call(self.training, partial(raw_outputs, self)):
             return super().forward(*args, **kwargs)  # type: ignore[misc]
 
 
@@ -121,30 +119,27 @@ def _with_layers(module: Any, heads: str, path: str = '') -> Iterator[tuple[str,
             yield from _with_layers(child, heads, f'{path}{name}.')
 
 
-def handing_on(detector: Any) -> dict[nn.Module, bool]:
+def raw_outputs(detector: Any) -> RawOutputs:
     """Returns all parts, if only the host's own code reads their maps.
 
-    No part hands on bf16: each host's own RoI pooling would round the boxes to that type too.
+    None gives bf16: each host's own RoI pooling would round the boxes to that type too.
     """
-    parts, readers = dict(_with_layers(detector, detector._heads)), [detector]
-    if not (is_private(detector.backbone) and (weight := weight_of(detector)) is not None):
-        return {}
+    weight, readers = weight_of(detector), [detector]
     for reader in readers:
-        kind = stock_class(reader)
-        if isinstance(reader, PackedLayers):
-            is_known = is_private(reader)
-        else:
-            readers += (child for child in reader.children() if child is not detector.backbone)
-            is_known = (
-                (reader is detector or is_private(reader))
-                and kind.__module__.startswith(('torch.nn.', *detector._packages))
-                and not read_code(kind, _FORWARD, whole=True).foreign
-                # Their pooling would make the pyramid contiguous again at each stage.
-                and (weight.is_cpu or not isinstance(reader, PoolingMixin))
+        is_known = runs_library_code(reader, 'forward')
+        if not isinstance(reader, PackedLayers):
+            readers += reader.children()
+            is_known &= stock_class(reader).__module__.startswith(
+                ('torch.nn.', *detector._packages)
             )
-        if not is_known:
+        # On a device, their pooling would make the pyramid contiguous again at each stage.
+        if (
+            not is_known
+            or weight is None
+            or (isinstance(reader, PoolingMixin) and not weight.is_cpu)
+        ):
             return {}
-    return dict.fromkeys(parts.values(), False)
+    return {part: 'fp32' for _, part in _with_layers(detector, detector._heads)}
 
 
 def proposal_method(rpn: Any) -> ProposalNMS:

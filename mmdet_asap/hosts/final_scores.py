@@ -1,6 +1,8 @@
 """The mixins that run the final scores' step: the outermost model of a call runs it, once."""
 
 import contextlib
+import importlib
+import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -9,7 +11,7 @@ from torch import nn
 
 from ..errors import InputError
 from ..rescoring.final_scores import Classes, FinalScores
-from .table import Part, swapping
+from .table import Part, already_applied, swapping
 
 # The detector whose step a caller further out will run.
 _deferred: ContextVar[Any] = ContextVar('deferred', default=None)
@@ -27,7 +29,7 @@ class ScoredDetector:
     def final_step(self) -> FinalScores:
         return self.asap_final_scores
 
-    def is_outermost(self: Any) -> bool:
+    def must_run_step(self: Any) -> bool:
         """Tells whether this call must run the step."""
         return _deferred.get() is not self and self.asap_final_scores.acts
 
@@ -40,7 +42,10 @@ class ScoredDetector:
         finally:
             _deferred.reset(token)
 
-    def __prepare_scriptable__(self) -> Any:
+    def __prepare_scriptable__(self) -> None:
+        self.refuse_export()
+
+    def refuse_export(self) -> None:
         raise InputError(
             'A rescorer or final thresholds cannot be traced or scripted: export a model without '
             "them, or one of MMDetection's with `mmdet-asap export`."
@@ -53,6 +58,15 @@ class ScoredDetector:
     def __setstate__(self, state: dict[str, Any]) -> None:
         step = FinalScores.from_state(state['asap_final_scores'])
         super().__setstate__({**state, 'asap_final_scores': step})  # type: ignore[misc]
+
+
+def without_wrappers(model: Any) -> Any:
+    """Returns the module inside any wrappers that compile it or run it in parallel."""
+    is_parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    if 'mmengine' in sys.modules:  # which has more kinds
+        is_parallel |= importlib.import_module('mmengine.model').is_model_wrapper(model)
+    inner = getattr(model, '_modules', {}).get('module' if is_parallel else '_orig_mod')
+    return model if inner is None else without_wrappers(inner)
 
 
 def is_scored(detector: nn.Module) -> bool:
@@ -71,13 +85,14 @@ def scored_parts(
     """
     for path, module in model.named_modules():
         if isinstance(module, ScoredDetector) and module.asap_final_scores.acts:
-            yield Part(path, module, 'final scores', [swapping([], object, 'final scores')])
+            yield Part(path, module, 'final scores', [already_applied('final scores')])
         elif (detector := detector_of(module)) is not None and is_scored(detector):
             yield Part(path, module, 'final scores', [swapping([module], merging, 'final scores')])
 
 
-def apply_step(step: FinalScores, fields: dict[str, Any], *arguments: Any) -> None:
-    """Runs the step on an image's dict of fields, given its boxes, labels and size."""
-    boxes, labels, size = arguments
+def apply_step(
+    step: FinalScores, fields: dict[str, Any], boxes: Any, labels: Any, size: Any
+) -> None:
+    """Runs the step on an image's dict of fields, which holds its 'scores'."""
     fields['scores'], rows = step(boxes, fields['scores'], labels, size)
     fields.update({key: values[rows] for key, values in fields.items()})

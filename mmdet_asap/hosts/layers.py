@@ -10,31 +10,32 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as global_hooks
 
 from ..errors import Unsupported
-from ..layers import lack
-from ..layers.code import is_ours
+from ..layers import why_not_precision
+from ..layers.code import is_library_code, read_code
 from ..layers.fp32 import is_unsound
-from ..layers.packing import LayerTable, Packer, is_watched, obstacle
+from ..layers.packing import LayerTable, Packer, has_hooks, why_no_twin
 from ..layers.part import PackedPart
 from ..layers.plain import Folding
 from ..layers.tensors import (
-    NotFinite,
     autocast_type,
-    check_finite,
     contiguous,
-    floats,
     map_floats,
     weight_of,
+    without_bf16,
 )
 from .stage import is_recorded
-from .swap import class_without, swap
+from .swap import class_without, stock_class, swap
 from .table import Choice, Part, joined
+
+# The parts that may return their maps channels-last, each with the narrowest type that it may use.
+RawOutputs = dict[nn.Module, Literal['fp32', 'bf16']]
 
 
 @dataclass
@@ -42,9 +43,8 @@ class _Call:
     """One call of a detector, in one thread."""
 
     is_training: bool = False
-    # The parts that hand their maps on unconverted, and whether each may leave them in bf16.
-    handing_on: dict[nn.Module, bool] = field(default_factory=dict)
-    is_finite: bool = False  # whether the maps that are handed on are known to be
+    raw_outputs: RawOutputs = field(default_factory=dict)
+    is_finite: bool = False  # whether the raw maps so far are known to be
 
 
 _call: ContextVar[_Call | None] = ContextVar('call', default=None)
@@ -54,7 +54,8 @@ class PackedLayers:
     """The mixin of a part. Each host has a subclass with its table."""
 
     _layer_table: ClassVar[LayerTable]
-    asap_network: tuple[str, str]  # the precision, and the part's path in its detector
+    # The precision, and the part's path in its detector. A slice of a Sequential has none.
+    asap_network: tuple[str, str] | None = None
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         stock = super().forward  # type: ignore[misc]
@@ -62,22 +63,18 @@ class PackedLayers:
         if weight is None or is_recorded():  # compilers know how to fuse the stock layers
             return stock(*args, **kwargs)
         call = _call.get() or _Call()
-        hands_on = self in call.handing_on
-        if not call.is_training and (packed := self._current_packing(weight)):
-            with contextlib.suppress(NotFinite):
-                if packed.hides_nan and not (hands_on and call.is_finite):
-                    check_finite(x for x in floats((args, kwargs)) if x.dim() == 4)
-                outputs = packed(*args, **kwargs)
-                call.is_finite |= hands_on
-                if not hands_on:
-                    return map_floats(partial(_as_in_stock, weight), outputs)
-                if call.handing_on[self] or not packed.is_lowered:
-                    return outputs
-                return map_floats(Tensor.float, outputs)
-        if call.handing_on:
-            call.is_finite = False
-            args, kwargs = map_floats(partial(_as_in_stock, weight), (args, kwargs))
-        return stock(*args, **kwargs)
+        packed = None if call.is_training else self._current_packing(weight)
+        if packed is None:
+            if call.raw_outputs:
+                call.is_finite = False
+                args, kwargs = map_floats(partial(_as_in_stock, weight), (args, kwargs))
+            return stock(*args, **kwargs)
+        form = call.raw_outputs.get(self)
+        outputs, is_finite = packed(args, kwargs, call.is_finite and form is not None)
+        call.is_finite = is_finite and form is not None
+        if form is None:
+            return map_floats(partial(_as_in_stock, weight), outputs)
+        return map_floats(without_bf16, outputs) if form == 'fp32' and packed.uses_bf16 else outputs
 
     def train(self: Any, mode: bool = True) -> Any:
         if mode:
@@ -90,8 +87,10 @@ class PackedLayers:
 
     def _current_packing(self: Any, weight: Tensor) -> PackedPart | None:
         """Returns None if the stock layers must run."""
-        has_hooks = global_hooks._global_forward_hooks or global_hooks._global_forward_pre_hooks
-        if self.training or torch.is_grad_enabled() or has_hooks or is_unsound(weight.device):
+        all_hooked = global_hooks._global_forward_hooks or global_hooks._global_forward_pre_hooks
+        if self.training or torch.is_grad_enabled() or all_hooked or is_unsound(weight.device):
+            return None
+        if self.asap_network is None:
             return None
         packed = vars(self).get('_asap_packed')
         if packed is None or not packed.is_current(self, weight):
@@ -102,7 +101,7 @@ class PackedLayers:
 
 
 def detector_call(
-    is_training: bool, handing_on: Callable[[], dict[nn.Module, bool]] = dict
+    is_training: bool, raw_outputs: Callable[[], RawOutputs] = dict
 ) -> contextlib.AbstractContextManager:
     """Tells the parts inside a detector's method what it is for.
 
@@ -110,7 +109,7 @@ def detector_call(
     """
     if is_recorded() or (_call.get() or _Call()).is_training:
         return contextlib.nullcontext()
-    return _calling(_Call(True) if is_training else _Call(False, handing_on()))
+    return _calling(_Call(True) if is_training else _Call(False, raw_outputs()))
 
 
 @contextlib.contextmanager
@@ -122,10 +121,13 @@ def _calling(call: _Call) -> Iterator[None]:
         _call.reset(token)
 
 
-def is_private(module: Any) -> bool:
-    """Tells whether no hook, and no `forward` on the instance, sees the module's maps."""
-    own = vars(module).get('forward')
-    return not is_watched(module) and (own is None or is_ours(own))
+def runs_library_code(module: Any, *methods: str) -> bool:
+    """Tells whether no override, patch or hook of a user's can see what these methods get."""
+    code, own = read_code(stock_class(module), frozenset(methods), whole=True), vars(module)
+    replaced = (own[name] for name in own.keys() & {*code.names, *methods})
+    is_patched = any(callable(v) and not is_library_code(v) for v in replaced)
+    is_hooked = 'forward' in methods and has_hooks(module)
+    return not (code.foreign or is_patched or is_hooked)
 
 
 def layer_parts(
@@ -141,8 +143,8 @@ def layer_parts(
     for path, module in modules:
         if weight_of(module) is None:
             continue
-        pieces = list(_pieces(path, module, mixin._layer_table))
-        present = {piece.asap_network[0] for _, piece in pieces if isinstance(piece, PackedLayers)}
+        pieces = list(_packable_roots(path, module, mixin._layer_table))
+        present = {own[0] for _, piece in pieces if (own := getattr(piece, 'asap_network', None))}
         precision = network or min(present, default=None)
         check = partial(_describe, path, module, pieces, mixin._layer_table, precision)
         choice = Choice(
@@ -153,24 +155,24 @@ def layer_parts(
 
 def pack(path: str, module: nn.Module, mixin: type[PackedLayers], precision: Any) -> None:
     """Makes parts of the module at this path in its detector."""
-    for own, piece in list(_pieces(path, module, mixin._layer_table)):
+    for own, piece in list(_packable_roots(path, module, mixin._layer_table)):
         piece.asap_network = precision, own
         swap(piece, mixin)
 
 
-def _pieces(
+def _packable_roots(
     path: str, module: nn.Module, table: LayerTable, is_inside: bool = False
 ) -> Iterator[tuple[str, Any]]:
     """Yields each module with layers that can have a twin, but is not inside another's twin."""
-    is_known = not obstacle(module, _twin_class(module), table)[0]
+    is_known = not why_no_twin(module, _twin_class(module), table)[0]
     is_callable = type(module).forward is not nn.Module.forward
-    if is_known and is_callable and (not is_inside or is_watched(module)):
+    if is_known and is_callable and (not is_inside or has_hooks(module)):
         if any(isinstance(layer, nn.Conv2d | nn.Linear) for layer in module.modules()):
             yield path, module
     if not isinstance(module, torch.jit.ScriptModule):
         is_inside = is_known and (is_inside or is_callable)
         for name, child in module.named_children():
-            yield from _pieces(joined(path, name), child, table, is_inside)
+            yield from _packable_roots(joined(path, name), child, table, is_inside)
 
 
 def _describe(
@@ -184,7 +186,7 @@ def _describe(
     for own, piece in pieces:
         packer.twin(piece, own)
     left = packer.left
-    if reason := obstacle(module, _twin_class(module), table)[0]:
+    if reason := why_no_twin(module, _twin_class(module), table)[0]:
         left = {path: reason}
     reasons = [f'{own or "it"} runs as in stock: {why}.' for own, why in left.items()]
     if not pieces:
@@ -192,7 +194,7 @@ def _describe(
     if reasons:
         reasons[1:] = [f'So do {len(left) - 1} more modules.'] * (len(left) > 1)
         reasons.append("Blocks built from torch's or the framework's classes are packed whole.")
-    if shortfall := lack(precision, weight.device, weight.dtype):
+    if shortfall := why_not_precision(precision, weight.device, weight.dtype):
         reasons.insert(0, f'With network={precision!r}, {shortfall}.')
     norms = sum(getattr(layer, 'running_var', None) is not None for layer in module.modules())
     folded = f', {len(packer.folded)} of {norms} batch norms folded' * bool(norms)

@@ -10,7 +10,7 @@ from torch.jit import is_tracing
 
 from ..errors import ASAPError, InputError, Unsupported
 from ..layers.code import is_ours, read_code
-from ..layers.packing import is_watched
+from ..layers.packing import has_hooks
 from .swap import stock_class
 
 Result = TypeVar('Result')
@@ -90,7 +90,7 @@ def check_stock_methods(
 def check_skipped_module(module: Any, stock: type, names: Iterable[str] = ('forward',)) -> None:
     """As `check_stock_methods`, for a submodule that our code never calls."""
     check_stock_methods(module, stock, names)
-    if is_watched(module):
+    if has_hooks(module):
         name = stock_class(module).__name__
         raise Unsupported(f'its {name} has hooks, which our code would not call. Remove them.')
 

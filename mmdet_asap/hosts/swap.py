@@ -57,19 +57,19 @@ class Swapped:
 def swap(module: Any, mixin: type) -> None:
     """Puts `mixin`'s methods in front of the module's own, unless they are there."""
     if not isinstance(module, mixin):
-        module.__class__ = _class_with(*_parts(module), mixin)
+        module.__class__ = _class_with(*_bases(module), mixin)
 
 
 def class_without(module: Any, base: type) -> type:
     """Returns the module's class without the mixins that derive from `base`."""
-    stock, *mixins = _parts(module)
+    stock, *mixins = _bases(module)
     kept: list[Any] = [own for own in mixins if not issubclass(own, base)]
     return swapped_class(stock, *kept)
 
 
 def stock_class(module: Any) -> type:
     """Returns the class that the module had before any `swap`."""
-    return _parts(module)[0]
+    return _bases(module)[0]
 
 
 @functools.cache
@@ -97,5 +97,5 @@ def _class_with(stock: type, *mixins: type) -> type:
     return swapped_class(stock, *sorted(mixins, key=lambda own: _ranks.get(own, Rank.STAGE)))
 
 
-def _parts(module: Any) -> tuple[type, ...]:
+def _bases(module: Any) -> tuple[type, ...]:
     return vars(type(module)).get('_made_from', (type(module),))

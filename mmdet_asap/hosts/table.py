@@ -93,6 +93,11 @@ def swapping(modules: Sequence[Any], mixin: type, ours: str = '', check: Any = N
     return Choice(check_each, apply, all(isinstance(module, mixin) for module in modules))
 
 
+def already_applied(ours: str) -> Choice:
+    """Returns the choice of a part that only a call of its own changes, such as a rescorer's."""
+    return Choice(lambda: (ours, ''), lambda: None, True)
+
+
 def without_row(module: Any, mixin: type, is_for_network: bool = False) -> Part:
     return Part('', module, '', [swapping([module], mixin)], is_for_network=is_for_network)
 

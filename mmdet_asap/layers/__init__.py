@@ -29,7 +29,9 @@ def check_network(value: object) -> None:
         raise InputError(f'network={value!r} is not a setting: use None, {choices}.')
 
 
-def lack(precision: str, device: torch.device, dtype: torch.dtype = torch.float32) -> str:
+def why_not_precision(
+    precision: str, device: torch.device, dtype: torch.dtype = torch.float32
+) -> str:
     """Says what runs in place of `precision` for such weights, and why. Empty if nothing does."""
     if fp32.is_unsound(device):
         return f'the layers stay as in stock, since {fp32.UNSOUND}'
@@ -43,7 +45,7 @@ def lack(precision: str, device: torch.device, dtype: torch.dtype = torch.float3
 def backends(precision: str, weight: Tensor) -> tuple[Backend, Backend]:
     """The back ends for the layers that take `precision`, and for those that stay in fp32."""
     is_autocast = autocast_type(weight.device) is not None  # the caller then chooses the types
-    if is_autocast or lack(precision, weight.device, weight.dtype):
+    if is_autocast or why_not_precision(precision, weight.device, weight.dtype):
         precision = 'fp32'
     kind = PRECISIONS[precision]
     if fp32.has_onednn(weight) and not is_autocast:

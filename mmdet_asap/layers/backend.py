@@ -49,6 +49,7 @@ class Backend:
     """Packs the layers of one part."""
 
     autocast: torch.dtype | None = None  # for the ops between its layers, if their maps need one
+    hides_nan = False  # see `tensors.met_nan`
 
     def conv(self, layer: ConvNormAct) -> Conv:
         raise NotImplementedError

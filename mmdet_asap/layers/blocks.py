@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .backend import Conv
-from .packing import Fuser, Packer, StockModule, Unfused
+from .packing import Fuser, Packer, StockCaller, Unfused
 
 
 class Residual:
@@ -37,7 +37,7 @@ class Residual:
 
 
 def has_stock_module(twin: Any) -> bool:
-    if type(twin) is StockModule:
+    if type(twin) is StockCaller:
         return True
     return isinstance(twin, nn.Module) and any(map(has_stock_module, twin._modules.values()))
 
@@ -58,7 +58,7 @@ def chain(layers: Sequence[Any], packer: Packer) -> Callable[[Any], Any]:
             activation = rest.pop(0) if rest and packer.activation(rest[0]) else None
             steps.append(packer.conv(layer, norm, activation))
         else:
-            steps.append(layer if type(layer) is StockModule else layer.forward)
+            steps.append(layer if type(layer) is StockCaller else layer.forward)
 
     def forward(input: Any) -> Any:
         is_own = False  # whether nothing else holds the map
@@ -72,7 +72,7 @@ def chain(layers: Sequence[Any], packer: Packer) -> Callable[[Any], Any]:
     return forward
 
 
-def halved(input: Tensor) -> Tensor:
+def max_pool_3x3_s2(input: Tensor) -> Tensor:
     """MaxPool2d(3, 2, 1), without the int64 indices that torch always writes on a CPU."""
     if not (input.is_cpu and input.shape[-1] % 2 == input.shape[-2] % 2 == 0):
         return nn.functional.max_pool2d(input, 3, 2, 1)
@@ -87,7 +87,9 @@ def halved(input: Tensor) -> Tensor:
 def _max_pool(pool: nn.MaxPool2d, packer: Packer) -> Callable[[Tensor], Tensor] | None:
     window = pool.kernel_size, pool.stride, pool.padding, pool.dilation
     return (
-        halved if window == (3, 2, 1, 1) and not (pool.ceil_mode or pool.return_indices) else None
+        max_pool_3x3_s2
+        if window == (3, 2, 1, 1) and not (pool.ceil_mode or pool.return_indices)
+        else None
     )
 
 

@@ -11,7 +11,7 @@ from torch.nn.utils import fuse_conv_bn_weights
 from ..ops.layers import WinogradWeights, winograd, winograd_weights
 from ..ops.runtime.toolchain import instruction_set
 from .backend import Backend, Conv, ConvNormAct, finish
-from .tensors import check_finite, large_zeros
+from .tensors import large_zeros, met_nan
 
 _LARGE_WEIGHT = 1 << 19  # values. MKL is as fast as oneDNN on smaller linear layers.
 
@@ -40,12 +40,16 @@ def folded(layer: ConvNormAct, dtype: torch.dtype) -> tuple[Tensor, Tensor | Non
     weight, bias = layer.weight, layer.bias
     if layer.norm is not None:
         weight, bias = fuse_conv_bn_weights(weight, bias, *layer.norm)
-        check_finite([bias])  # a negative variance shows here
     return weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
 
 
+def is_usual(x: Tensor) -> bool:
+    """Tells whether a packed op suits this input: a batch of maps, with values and without NaN."""
+    return x.dim() == 4 and x.numel() > 0 and not met_nan.get()
+
+
 class OneDNN(Backend):
-    dtype = torch.float32
+    dtype, hides_nan = torch.float32, True
 
     @staticmethod
     def runs_on(device: torch.device) -> bool:
@@ -72,35 +76,38 @@ class PackedConv:
 
     def __init__(self, layer: ConvNormAct, dtype: torch.dtype) -> None:
         self.layer, self.dtype = layer, dtype
-        self.arguments: tuple | None = None
+        self.operands: tuple | None = None  # the packed weight, the bias and the geometry
+        self.activation = layer.activation.name, list(layer.activation.scalars), ''
         # The op that adds onto a map has no other activations.
         self.can_add = layer.activation.name in ('none', 'relu')
 
     def __call__(self, x: Tensor, shortcut: Tensor | None = None, inplace: bool = False) -> Tensor:
         if x.dtype is not self.dtype:
             x = x.to(self.dtype)
-        if x.dim() != 4 or not x.numel():
+        if not is_usual(x):
             y = F.conv2d(x, *folded(self.layer, self.dtype), *self.layer.geometry)
             return finish(y, shortcut, self.layer.activation.call)
-        arguments = self.arguments or self._pack(x)
+        operands = self.operands or self._pack(x)
         convolve = torch.ops.mkldnn._convolution_pointwise.default
         if shortcut is None:
             # These ops have no `out`, so the way to choose their memory is to add onto zeros.
             zeros = large_zeros(self.shape(x), self.dtype) if self.can_add else None
-            return convolve(x, *arguments) if zeros is None else self._add_onto(zeros, x, arguments)
+            if zeros is None:
+                return convolve(x, *operands, *self.activation)
+            return self._add_onto(zeros, x, operands)
         if inplace and self.can_add:
             onto = shortcut.to(self.dtype).contiguous(memory_format=torch.channels_last)
-            return self._add_onto(onto, x, arguments)
-        y = convolve(x, *arguments[:-3], 'none', [], '')
+            return self._add_onto(onto, x, operands)
+        y = convolve(x, *operands, 'none', [], '')
         return finish(y, shortcut, self.layer.activation.call)
 
     def _pack(self, x: Tensor) -> tuple:
         weight, bias = folded(self.layer, self.dtype)
         stride, padding, dilation, groups = self.layer.geometry
-        geometry, (name, scalars, _) = (padding, stride, dilation, groups), self.layer.activation
+        geometry = padding, stride, dilation, groups
         packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, x.shape)
-        self.arguments = packed, bias, *geometry, name, list(scalars), ''
-        return self.arguments
+        self.operands = packed, bias, *geometry
+        return self.operands
 
     def shape(self, x: Tensor) -> tuple[int, int, int, int]:
         """Returns the shape of the result."""
@@ -110,14 +117,14 @@ class PackedConv:
         width = (width + 2 * padding[1] - dilation[1] * (columns - 1) - 1) // stride[1] + 1
         return batch, channels, height, width
 
-    def _add_onto(self, onto: Tensor, x: Tensor, arguments: tuple) -> Tensor:
+    def _add_onto(self, onto: Tensor, x: Tensor, operands: tuple) -> Tensor:
         name = self.layer.activation.name
         # By keyword, as the order differs between versions of torch.
         return torch.ops.mkldnn._convolution_pointwise_.binary(
             other=onto,
             X=x.contiguous(memory_format=torch.channels_last),
-            W=arguments[0],
-            B=arguments[1],
+            W=operands[0],
+            B=operands[1],
             **self.layer.geometry._asdict(),
             binary_attr='add',
             alpha=None,
@@ -135,13 +142,15 @@ class WinogradConv(PackedConv):
         self.weights: WinogradWeights | None = None
 
     def __call__(self, x: Tensor, shortcut: Tensor | None = None, inplace: bool = False) -> Tensor:
-        if x.dim() != 4 or not _gains_from_winograd(*x.shape):
+        if not is_usual(x) or not _gains_from_winograd(*x.shape):
             return super().__call__(x, shortcut, inplace)
         if self.weights is None:
             self.weights = winograd_weights(*folded(self.layer, self.dtype))
         if shortcut is not None:
             shortcut = shortcut.float().contiguous(memory_format=torch.channels_last)
-        out = shortcut if inplace and shortcut is not None else large_zeros(self.shape(x), self.dtype)
+        out = (
+            shortcut if inplace and shortcut is not None else large_zeros(self.shape(x), self.dtype)
+        )
         return winograd(x.float(), self.weights, *self.layer.activation[:2], shortcut, out)
 
 

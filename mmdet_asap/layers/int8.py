@@ -16,8 +16,8 @@ from torch import Tensor
 from ..ops.layers import quantize
 from .backend import Conv, ConvNormAct, finish
 from .bf16 import cpu_flags
-from .fp32 import OneDNN, PackedConv, folded
-from .tensors import NotFinite, large_zeros
+from .fp32 import OneDNN, PackedConv, folded, is_usual
+from .tensors import large_zeros, met_nan
 
 _FLAGS = {'avx512_vnni', 'avx_vnni', 'amx_int8'}
 # Quantising costs two passes over a map, so each value must feed this many products.
@@ -60,49 +60,67 @@ def _quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Int8Conv(PackedConv):
+    """Runs a 1 x 1 convolution as a matrix product, whose op alone can add onto a map in place."""
+
     def __init__(self, layer: ConvNormAct) -> None:
         super().__init__(layer, torch.float32)
-        # oneDNN packs the weights in another way for maps that have negative values.
+        self.is_product = layer.weight.shape[2:] == (1, 1) and layer.geometry.padding == (0, 0)
+        # oneDNN packs a convolution's weights in another way for maps with negative values.
         self.packs: dict[bool, tuple] = {}
 
     def __call__(self, x: Tensor, shortcut: Tensor | None = None, inplace: bool = False) -> Tensor:
-        if x.dim() != 4 or not x.numel():
+        if not is_usual(x):
             return super().__call__(x, shortcut, inplace)
-        pixels = x.float().permute(0, 2, 3, 1)
+        down, across = self.layer.geometry.stride if self.is_product else (1, 1)
+        pixels = x[:, :, ::down, ::across].float().permute(0, 2, 3, 1)
         values, scales, zero_points = quantize(pixels.reshape(len(x), -1))
         if not math.isfinite(scales.sum()):
-            raise NotFinite
-        maps = values.view(pixels.shape).permute(0, 3, 1, 2).split(1)
+            met_nan.set(True)
+            return super().__call__(x, shortcut, inplace)
+        maps = values.view(pixels.shape).split(1)
         pictures = list(zip(maps, scales.tolist(), zero_points.tolist(), strict=True))
         name, scalars, activation = self.layer.activation
-        if self.can_add and (shortcut is None or inplace):
+        if self.is_product and self.can_add and (shortcut is None or inplace):
             onto = large_zeros(self.shape(x), self.dtype) if shortcut is None else shortcut.float()
             if onto is not None:
                 onto = onto.contiguous(memory_format=torch.channels_last)
-                for picture, own in zip(pictures, onto.split(1), strict=True):
-                    given = self._arguments(*picture)
-                    rest = 1.0, 0, 'sum', None, name, [], ''
-                    torch.ops.onednn.qconv2d_pointwise.binary(*given[:6], own, *given[6:], *rest)
+                for picture, own in zip(pictures, onto.permute(0, 2, 3, 1), strict=True):
+                    self._add_onto_rows(own.flatten(0, 1), *picture)
                 return onto
         is_fused = shortcut is None and name != 'leaky_relu'
-        rest = (name, list(scalars), '') if is_fused else ('none', [], '')
-        convolve = torch.ops.onednn.qconv_pointwise.default
-        results = [convolve(*self._arguments(*picture), *rest) for picture in pictures]
+        fused = (name, list(scalars), '') if is_fused else ('none', [], '')
+        results = [self._convolve(*picture, fused) for picture in pictures]
         y = results[0] if len(results) == 1 else torch.cat(results)
         return y if is_fused else finish(y, shortcut, activation)
 
-    def _arguments(self, x: Tensor, scale: float, zero_point: int) -> tuple:
-        """Returns the ops' arguments, up to the type of their result."""
-        if bool(zero_point) not in self.packs:
+    def _convolve(self, x: Tensor, scale: float, zero_point: int, activation: tuple) -> Tensor:
+        """Takes one picture's (1, H, W, C) bytes."""
+        packed, rest = self._packed(x, zero_point), (1.0, 0, self.dtype, *activation)
+        if self.is_product:
+            y = torch.ops.onednn.qlinear_pointwise.default(x, scale, zero_point, *packed, *rest)
+            return y.permute(0, 3, 1, 2)
+        operands = x.permute(0, 3, 1, 2), scale, zero_point, *packed, *self.layer.geometry
+        return torch.ops.onednn.qconv_pointwise.default(*operands, *rest)
+
+    def _add_onto_rows(self, rows: Tensor, x: Tensor, scale: float, zero_point: int) -> None:
+        *weight, bias = self._packed(x, zero_point)
+        operands = x.flatten(0, 2), scale, zero_point, *weight, rows, bias
+        rest = 1.0, 0, self.dtype, 1.0, 0, 'sum', 1.0, self.layer.activation.name, [], ''
+        torch.ops.onednn.qlinear_pointwise.binary(*operands, *rest)
+
+    def _packed(self, x: Tensor, zero_point: int) -> tuple:
+        """Returns the weight, its scales and zero points, and the bias."""
+        key = bool(zero_point) and not self.is_product
+        if key not in self.packs:
             weight, bias = folded(self.layer, self.dtype)
             weight, scales = _quantized(weight)
-            geometry = self.layer.geometry
-            packed = torch.ops.onednn.qconv_prepack(
-                weight, scales, scale, zero_point, *geometry, x.shape
-            )
-            zeros = torch.zeros_like(scales, dtype=torch.int64)
-            self.packs[bool(zero_point)] = packed, scales, zeros, bias, *geometry, 1.0, 0, self.dtype
-        return x, scale, zero_point, *self.packs[bool(zero_point)]
+            if self.is_product:
+                packed = torch.ops.onednn.qlinear_prepack(weight.flatten(1), x.flatten(0, 2).shape)
+            else:
+                geometry = *self.layer.geometry, x.permute(0, 3, 1, 2).shape
+                packed = torch.ops.onednn.qconv_prepack(weight, scales, 1.0, zero_point, *geometry)
+            self.packs[key] = packed, scales, torch.zeros_like(scales, dtype=torch.int64), bias
+        return self.packs[key]
 
 
 class Int8Linear:

@@ -5,6 +5,7 @@ has a fused one. Only library code that suits channels-last maps gets a twin. An
 called as it is, on the maps that it would get in stock.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,10 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.utils import _pair
 
 from .backend import Activation, Backend, Conv, ConvNormAct, Geometry, Norm, finish
 from .code import Code, is_library_code, is_ours, read_code
-from .tensors import autocast, check_finite, contiguous, floats, map_floats, without_bf16
+from .tensors import are_finite, autocast, contiguous, map_floats, maps_in, met_nan, without_bf16
 
 # Makes the fused `forward` of a twin whose children are ready, or None if it cannot.
 Fuser = Callable[[Any, 'Packer'], Callable[..., Any] | None]
@@ -51,7 +53,7 @@ class LayerTable:
     safe_views: Collection[str] = ()
 
 
-def is_watched(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
     """Tells whether a hook or a compiler expects the module to be called."""
     is_compiled = getattr(module, '_compiled_call_impl', None) is not None
     return bool(module._forward_hooks or module._forward_pre_hooks or is_compiled)
@@ -65,7 +67,7 @@ def runs_as(kind: type, base: type) -> bool:
     )
 
 
-def obstacle(
+def why_no_twin(
     module: nn.Module, kind: type, table: LayerTable, called: frozenset[str] = _CALLED
 ) -> tuple[str, Code]:
     """Returns why a module of this class cannot get channels-last maps, or '', and its code."""
@@ -101,27 +103,27 @@ class Packer:
     ) -> None:
         """With `as_in_eval`, it counts the norms that would be folded in eval mode."""
         self.table, self.device, self.kind_of, self.as_in_eval = table, device, kind_of, as_in_eval
-        self.chosen, self.precise = backends
-        self.backend = self.precise  # that of the module at hand
+        self.requested, self.fp32 = backends
+        self.backend = self.fp32  # that of the module at hand
         self.twins: dict[tuple[int, Backend], Any] = {}
         self.modules: list[nn.Module] = []  # those that have twins
-        self.lists: list[Any] = []  # their plain lists of modules
+        self.lists: list[Any] = []  # live views of the lists and dicts that their code reads
         self.codes: dict[int, Code] = {}
         self.apart: set[int] = set()  # the ids of twins in another precision than their parents
-        self.folded: set[int] = set()  # the ids of the folded norms' variances
+        self.folded: dict[int, Norm] = {}  # by the id of its variance
         self.left: dict[str, str] = {}  # the path of each module without a twin, and the reason
 
     def twin(self, module: Any, path: str, called: frozenset[str] = _CALLED) -> Any:
         """Returns what stands in for `module`, where its parent uses these methods of it."""
         kind = self.kind_of(module)
-        reason, code = obstacle(module, kind, self.table, called)
+        reason, code = why_no_twin(module, kind, self.table, called)
         self.codes[id(code)] = code
         if reason:
-            self.left[path] = reason
-            return StockModule(module, self)
+            self._leave(module, path, reason)
+            return StockCaller(module, self)
         around, takes = self.backend, self.table.takes_precision(path, module)
         if takes is not None:
-            self.backend = self.chosen if takes else self.precise
+            self.backend = self.requested if takes else self.fp32
         twin: Any = object.__new__(kind)
         state = vars(twin)
         state.update((name, value) for name, value in vars(module).items() if not is_ours(value))
@@ -132,6 +134,9 @@ class Packer:
             name: child if child is None else self._child(child, f'{path}.{name}', names)
             for name, child in module._modules.items()
         }
+        for value in map(state.get, code.names & state.keys() - {'_modules'}):
+            if isinstance(value, list | dict):
+                self.lists.append(value if isinstance(value, list) else dict.values(value))
         self._replace_lists(state, module, children)
         forward = self._fuse(twin)
         if self.backend is not around:
@@ -151,12 +156,13 @@ class Packer:
 
     def conv_weights(self, conv: Any, norm: Any = None, activation: Any = None) -> Conv:
         """As `conv`, from the convolution's weights and geometry, whatever its `forward` does."""
-        geometry = Geometry(conv.stride, conv.padding, conv.dilation, conv.groups)
+        geometry = Geometry(
+            _pair(conv.stride), _pair(conv.padding), _pair(conv.dilation), conv.groups
+        )
         layer = ConvNormAct(conv.weight, conv.bias, geometry)
         if self.is_norm(norm):
-            statistics = norm.running_mean, norm.running_var, norm.eps
-            layer, norm = layer._replace(norm=Norm(*statistics, norm.weight, norm.bias)), None
-            self.folded.add(id(statistics[1]))
+            own = Norm(norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
+            layer, norm, self.folded[id(own.var)] = layer._replace(norm=own), None, own
         if norm is None and (fused := self.activation(activation)):
             return self.backend.conv(layer._replace(activation=fused))
         return Unfused(self.backend.conv(layer), norm, activation)
@@ -189,24 +195,27 @@ class Packer:
 
     def _child(self, child: nn.Module, path: str, names: Iterable[str]) -> Any:
         key, kind = (id(child), self.backend), self.kind_of(child)
-        if is_watched(child):
-            self.left[path] = 'it has hooks'
+        if has_hooks(child):
+            self._leave(child, path, 'it has hooks')
             self.lists += [child._forward_hooks.values(), child._forward_pre_hooks.values()]
-            return StockModule(child, self)
+            return StockCaller(child, self)
         if key not in self.twins:
             is_container = isinstance(child, nn.ModuleList | nn.ModuleDict | nn.Sequential)
             called = _CALLED.union(name for name in names if is_container or hasattr(kind, name))
             self.twins[key] = self.twin(child, path.lstrip('.'), called)
         return self.twins[key]
 
+    def _leave(self, module: nn.Module, path: str, reason: str) -> None:
+        if next(module.parameters(), None) is not None:  # others, such as losses, cost little
+            self.left[path] = reason
+
     def _replace_lists(self, state: dict[str, Any], module: nn.Module, children: dict) -> None:
         """Detectron2's backbones also keep their children in plain lists."""
         twin_of = {id(module._modules[name]): twin for name, twin in children.items()}
         for name, items in state.items():
             if type(items) in (list, tuple) and any(isinstance(i, nn.Module) for i in items):
-                self.lists.append(items)
                 state[name] = type(items)(
-                    twin_of.get(id(i), StockModule(i, self)) if isinstance(i, nn.Module) else i
+                    twin_of.get(id(i), StockCaller(i, self)) if isinstance(i, nn.Module) else i
                     for i in items
                 )
 
@@ -249,12 +258,13 @@ class InPrecision:
             return map_floats(without_bf16, self.forward(*args, **kwargs))
 
 
-class StockModule:
+class StockCaller:
     """Stands for a module without a twin: its methods get contiguous maps in stock's type."""
 
     def __init__(self, module: nn.Module, packer: Packer) -> None:
         self._module = module
-        self._is_lowered, self._device = packer.backend.autocast is not None, packer.device
+        self._in_bf16, self._device = packer.backend.autocast is not None, packer.device
+        self._hides_nan = packer.backend.hides_nan
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # for isinstance
@@ -281,26 +291,29 @@ class StockModule:
     def _wrapped(self, value: Any) -> Any:
         if not isinstance(value, nn.Module):
             return functools.partial(self._call, value) if hasattr(value, '__func__') else value
-        inner = object.__new__(StockModule)
+        inner = object.__new__(StockCaller)
         vars(inner).update(vars(self), _module=value)
         return inner
 
     def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        originals = {}
+        copies: dict[int, tuple[Tensor, Tensor, int]] = {}  # each map, its copy and its version
 
         def as_in_stock(x: Tensor) -> Tensor:
-            is_lowered = self._is_lowered and x.dtype == torch.bfloat16
-            copy = contiguous(x, torch.float32 if is_lowered else x.dtype)
-            originals[id(copy)] = x
-            return copy
+            dtype = torch.float32 if self._in_bf16 and x.dtype == torch.bfloat16 else x.dtype
+            if x.is_contiguous() and x.dtype == dtype:
+                return x
+            if id(x) not in copies:
+                with torch.inference_mode(False):  # whose tensors do not count writes
+                    copy = contiguous(x, dtype)
+                copies[id(x)] = x, copy, copy._version
+            return copies[id(x)][1]
 
         args, kwargs = map_floats(as_in_stock, (args, kwargs))
-        if self._is_lowered:
-            with autocast(self._device, None):
-                result = method(*args, **kwargs)
-        else:
+        with autocast(self._device, None) if self._in_bf16 else contextlib.nullcontext():
             result = method(*args, **kwargs)
-        if (original := originals.get(id(result), result)) is not result:  # it worked in place
-            result = original.copy_(result)
-        check_finite(y for y in floats(result) if y.is_cpu and y.dim() == 4)
+        written = [
+            x.copy_(copy) for x, copy, version in copies.values() if copy._version != version
+        ]
+        if self._hides_nan and not are_finite(maps_in((result, written))):
+            met_nan.set(True)
         return result

@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,15 +14,17 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 _LARGE = 20 << 20  # bytes. malloc mostly reuses smaller blocks.
 _IN_CACHE = 1 << 17  # values that a transposition moves at a time
 
+# Whether this call of a part has met NaN or infinity. oneDNN's fused ReLU would turn NaN into 0,
+# and Winograd would spread it, so the convolutions that follow then run in plain torch.
+met_nan = ContextVar('met_nan', default=False)
 
-class NotFinite(Exception):
-    """A map or weight holds NaN or infinity. oneDNN's ReLU would turn NaN into 0, unlike stock."""
+
+def are_finite(tensors: Iterable[Tensor]) -> bool:
+    return all(math.isfinite(tensor.detach().sum()) for tensor in tensors)
 
 
-def check_finite(tensors: Iterable[Tensor]) -> None:
-    for tensor in tensors:
-        if not math.isfinite(tensor.sum()):
-            raise NotFinite
+def maps_in(values: Any) -> list[Tensor]:
+    return [x for x in floats(values) if x.dim() == 4]
 
 
 def floats(values: Any) -> list[Tensor]:

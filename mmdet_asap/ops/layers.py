@@ -8,10 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import InputError
 from .padding import longs
 from .runtime.dispatch import declare
-
 
 _STRIP = 16  # as in cpu/winograd.h
 # Transforms one axis of a 3 x 3 kernel, for the points 0, 1, -1, 2, -2 and infinity.
@@ -92,26 +90,7 @@ def checksum(tensors: Sequence[Tensor]) -> int:
     changed bit always changes it, and any other change all but certainly. It is not cryptographic.
     A tensor with gaps or repeats in memory, such as an expanded one, is hashed as its clone.
     """
-    if not tensors:
-        return 0
-    result = _checksum(tensors=tensors)
-    if not result.is_cpu:  # cheaper than asking each tensor
-        _check_devices(tensors)
-    return int(result)
-
-
-def _check_devices(tensors: Sequence[Tensor]) -> None:
-    for tensor in tensors:
-        if not tensor.is_cpu:
-            raise InputError(f'checksum got a tensor on {tensor.device}: pass CPU tensors.')
-
-
-def _fake(tensors: Sequence[Tensor]) -> Tensor:
-    _check_devices(tensors)
-    return longs(tensors[0])
-
-
-_checksum = declare('checksum', _fake)
+    return int(_checksum(tensors=tensors)) if tensors else 0
 
 
 def _fake_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -123,5 +102,6 @@ def _fake_winograd(**arguments: Any) -> None:
     return None
 
 
+_checksum = declare('checksum', lambda tensors: longs(tensors[0]))
 _quantize = declare('quantize', _fake_quantize)
 _winograd_into = declare('winograd_into', _fake_winograd)

@@ -40,6 +40,8 @@ class Classes(NamedTuple):
         if self.names and list(self.names) != names:
             uses = Counter(names)
             for name in self.names:
+                if not uses[name] and source == 'final_score_thr':
+                    raise InputError(f'The detector has the class {name!r}: add it to {source}.')
                 if uses[name] != 1:
                     raise _other_classes(f'has the class {name!r}', categories, source)
             return np.array([names.index(name) for name in self.names])
@@ -95,12 +97,12 @@ class FinalScores:
         fits = len(names) == self.classes.labels or self.classes.labels is None
         return replace(self, classes=self.classes._replace(names=names)) if fits else self
 
-    def labels(self) -> np.ndarray:
+    def rescorer_labels(self) -> np.ndarray:
         """Returns the rescorer's label for each of the detector's, or -1 for no class."""
         assert self.rescorer is not None
         return self.classes.places(self.rescorer.categories, self.rescorer.detected, self.path)
 
-    def floors(self) -> Threshold | None:
+    def thresholds_by_label(self) -> Threshold | None:
         """Returns one threshold, or one for each of the detector's labels."""
         if not isinstance(self.thresholds, tuple):
             return self.thresholds
@@ -127,7 +129,7 @@ class FinalScores:
         """
         if self.rescores:
             scores = self._new_scores(boxes, scores, labels, size)
-        own, floors = scores.detach().float(), self.floors()
+        own, floors = scores.detach().float(), self.thresholds_by_label()
         rows = torch.arange(len(own), device=own.device)
         if isinstance(floors, tuple):
             check_labels('final_score_thr', floors, labels)
@@ -150,11 +152,11 @@ class FinalScores:
 
     def _checked(self) -> 'FinalScores':
         """Refuses what can be seen to be wrong before the first image."""
-        places = self.labels() if self.rescorer else np.arange(0)
+        places = self.rescorer_labels() if self.rescorer else np.arange(0)
         count, is_list = self.classes.labels, isinstance(self.thresholds, tuple)
         if self.categories is not None:
             if self.classes.by_id or not _are_names(self.categories):
-                self.floors()
+                self.thresholds_by_label()
         elif is_list and self.thresholds is not None:
             if count is not None:
                 check_count('final_score_thr', self.thresholds, count - self.classes.has_background)
@@ -170,7 +172,7 @@ class FinalScores:
     ) -> Tensor:
         assert self.rescorer is not None
         boxes, scores = (own.detach().cpu().double().numpy() for own in (own_boxes, own_scores))
-        scores, labels, places = scores.copy(), own_labels.cpu().numpy(), self.labels()
+        scores, labels, places = scores.copy(), own_labels.cpu().numpy(), self.rescorer_labels()
         rows = np.flatnonzero(np.isfinite(scores) & np.isfinite(boxes).all(1))
         if len(rows) and (label := labels[rows].max()) >= len(places):
             raise _other_classes(f'predicts label {label}', self.rescorer.categories, self.path)

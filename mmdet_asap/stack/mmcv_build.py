@@ -48,9 +48,9 @@ def build_mmcv() -> None:
     cores = len(os.sched_getaffinity(0)) if sys.platform == 'linux' else os.cpu_count() or 1
     env = {'MAX_JOBS': str(min(cores, _MAX_JOBS)), **os.environ, 'PATH': path, 'MMCV_WITH_OPS': '1'}
     env['CXX'] = shlex.join(compiler)
-    obstacle = cuda_obstacle()
-    if obstacle:
-        print(f'mmcv will run on the CPU only: {obstacle}.')
+    why_no_twin = cuda_obstacle()
+    if why_no_twin:
+        print(f'mmcv will run on the CPU only: {why_no_twin}.')
         env.update(CUDA_VISIBLE_DEVICES='', FORCE_CUDA='0')
 
     folder = _workspace()

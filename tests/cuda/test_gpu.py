@@ -29,7 +29,7 @@ CASES = [(name, own) for name in self_check.CASES for own in self_check.cases_of
 def case(request):
     """An op, its arguments on the CPU, and its result there."""
     name, arguments = request.param
-    assert cuda.obstacle(name, torch.device('cuda')) is None
+    assert cuda.why_no_twin(name, torch.device('cuda')) is None
     op = getattr(torch.ops.mmdet_asap, name)
     return op, arguments, op(*arguments)
 

@@ -41,7 +41,7 @@ def report(monkeypatch, tmp_path):
             self.has_gpu = True
 
     def write(**obstacles):
-        monkeypatch.setattr(cuda, 'obstacle', lambda name, _: obstacles.get(name))
+        monkeypatch.setattr(cuda, 'why_no_twin', lambda name, _: obstacles.get(name))
         flags = ['--device', 'cpu', '--seconds', '0', '--boxes', '50', '--out', str(write.path)]
         if obstacles:
             with pytest.raises(SystemExit, match='^1$'):

@@ -15,7 +15,7 @@ from mmengine.structures import InstanceData
 
 from mmdet_asap import accelerate, explain
 from mmdet_asap.analysis.fps.compare import network_steps
-from mmdet_asap.hosts.mmdet.layers import _handing_on
+from mmdet_asap.hosts.mmdet.layers import _raw_outputs
 from mmdet_asap.layers import bf16, fp32, tensors
 from tests.hosts.small_models import (
     PRECISIONS,
@@ -274,7 +274,7 @@ def test_inside_a_prediction_the_pyramid_is_never_converted(precision, monkeypat
 @torch.no_grad()
 def test_on_a_device_the_pyramid_is_made_contiguous_once():
     model = accelerate(trained('greedy_cascade_rcnn'), network='fp32').to('meta')
-    assert list(_handing_on(model)) == [model.backbone]  # so the neck converts, and no later part
+    assert list(_raw_outputs(model)) == [model.backbone]  # so the neck converts, and no later part
 
 
 @each_precision

@@ -259,7 +259,7 @@ def shifted(method):
     return lambda *arguments, **options: method(*arguments, **options) + 3
 
 
-def halved(method):
+def max_pool_3x3_s2(method):
     return lambda *arguments, **options: method(*arguments, **options)[::2]
 
 
@@ -279,7 +279,7 @@ EDITS = {
     ),
     'the clipping': lambda head: setattr(head.bbox_coder, 'clip_border', False),
     'the last step': lambda head: setattr(
-        head, '_bbox_post_process', halved(head._bbox_post_process)
+        head, '_bbox_post_process', max_pool_3x3_s2(head._bbox_post_process)
     ),
 }
 
@@ -304,7 +304,7 @@ def test_a_patch_to_mmdetection_itself_takes_effect(monkeypatch):
     stock = dense_head()
     ours, features = twin(stock), pyramid()
     owner = base_dense_head.BaseDenseHead
-    monkeypatch.setattr(owner, '_bbox_post_process', halved(owner._bbox_post_process))
+    monkeypatch.setattr(owner, '_bbox_post_process', max_pool_3x3_s2(owner._bbox_post_process))
     with pytest.warns(UserWarning, match='was patched'):
         assert_same(*(head.predict(features, samples()) for head in (ours, stock)))
 

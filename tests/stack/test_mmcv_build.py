@@ -64,7 +64,7 @@ def test_a_missing_compiler_is_named(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ('gpu', 'nvcc', 'obstacle'),
+    ('gpu', 'nvcc', 'why_no_twin'),
     [
         (True, '12.4', None),
         (True, '11.8', 'no nvcc'),
@@ -72,7 +72,7 @@ def test_a_missing_compiler_is_named(monkeypatch):
         (False, '12.6', 'no GPU'),
     ],
 )
-def test_cuda_kernels_need_a_gpu_and_torchs_nvcc(tmp_path, monkeypatch, gpu, nvcc, obstacle):
+def test_cuda_kernels_need_a_gpu_and_torchs_nvcc(tmp_path, monkeypatch, gpu, nvcc, why_no_twin):
     monkeypatch.setattr('torch.utils.cpp_extension.CUDA_HOME', nvcc and str(tmp_path))
     monkeypatch.setattr(torch.version, 'cuda', '12.6')
     monkeypatch.setattr(torch.cuda, 'is_available', lambda: gpu)
@@ -81,7 +81,7 @@ def test_cuda_kernels_need_a_gpu_and_torchs_nvcc(tmp_path, monkeypatch, gpu, nvc
     (tmp_path / 'bin/nvcc').write_text(f'#!/bin/sh\necho "tools, release {nvcc}, V{nvcc}.0"\n')
     (tmp_path / 'bin/nvcc').chmod(0o755)
     found = mmcv_build.cuda_obstacle()
-    assert found.startswith(obstacle) if obstacle else found is None
+    assert found.startswith(why_no_twin) if why_no_twin else found is None
 
 
 def test_onedls_mmengine_gets_onedls_mmcv(tmp_path, monkeypatch):

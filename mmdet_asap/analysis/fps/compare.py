@@ -10,7 +10,7 @@ from mmdet_asap.analysis.fps.table import Schedule, measure, put_table
 from mmdet_asap.analysis.report import Column, Report, Table, show
 from mmdet_asap.analysis.timed import LAYERS, OUR_STAGES, TimedDetector
 from mmdet_asap.analysis.timing import finite, speed_up
-from mmdet_asap.layers import bf16, fp32
+from mmdet_asap.layers import PRECISIONS, fp32
 
 Row = dict[str, Any]
 
@@ -23,15 +23,16 @@ class Step(NamedTuple):
 
     @property
     def cause(self) -> str:
-        causes = ['ours: the stages'] * self.has_our_stages
-        return '; '.join(causes + [f"torch's: {self.layers}"] * bool(self.layers))
+        causes = ['our stages'] * self.has_our_stages
+        return '; '.join(causes + [f'layers: {self.layers}'] * bool(self.layers))
 
 
 STOCK = Step('stock')
 FUSED = Step('stock, --fuse-conv-bn', False, 'folded')
 ACCELERATED = Step('accelerated', True)
-FP32 = Step("network='fp32'", True, 'folded, channels-last', 'fp32')
-BF16 = Step("network='bf16'", True, 'folded, channels-last, bf16', 'bf16')
+FP32 = Step("network='fp32'", True, 'packed, Winograd', 'fp32')
+BF16 = Step("network='bf16'", True, 'packed, bf16', 'bf16')
+INT8 = Step("network='int8'", True, 'packed, int8', 'int8')
 
 _MAX_AP_LOSS = 0.3
 _MAX_DISAGREEMENT = 10  # percent, which takes its place without labels
@@ -43,25 +44,27 @@ _COLUMNS = (
     Column('ap', 'mAP', 2),
     Column('agreement', 'Same %', 1),
     Column('matched', 'Matched %', 1),
-    Column('saved_by_ours_ms', 'Ours saves'),
-    Column('saved_by_torch_ms', 'torch saves'),
+    Column('saved_by_ours_ms', 'Stages save'),
+    Column('saved_by_torch_ms', 'Layers save'),
     Column('cause', 'Cause'),
 )
 _LEGEND = (
     'Each step is against stock, and +/- is the 95% margin of its speed-up. Same % of the boxes '
     f"equal stock's but for rounding; Matched % have a partner of their label at IoU {SAME_IOU}.",
-    "Ours saves its ms outside the layers, and torch in the backbone, neck and heads' layers.",
+    'Stages save their ms outside the layers, which are those of the backbone, neck and heads.',
 )
 
 
 def network_steps(names: Sequence[str], device: torch.device) -> tuple[list[Step], list[str]]:
     """Those of these values of `network` that the device has, and a note on any other."""
-    steps = [step for step in (FP32, BF16) if step.network in names]
+    steps = [step for step in (FP32, BF16, INT8) if step.network in names]
     if steps and fp32.is_unsound(device):
         return [], [f'`network` is left out: {fp32.UNSOUND}.']
-    if BF16 in steps and not bf16.has_bf16(device):
-        return steps[:-1], [f'{BF16.name} is left out: this device has no bf16 instructions.']
-    return steps, []
+    lacking = [step for step in steps if not PRECISIONS[str(step.network)].runs_on(device)]
+    return [step for step in steps if step not in lacking], [
+        f'{step.name} is left out: this device has no {step.network} instructions.'
+        for step in lacking
+    ]
 
 
 def compare(

@@ -69,7 +69,7 @@ class Run:
         return {'Result': _FAILED}
 
     def _op(self, name: str) -> Row:
-        if cause := cuda.obstacle(name, self.device):
+        if cause := cuda.why_no_twin(name, self.device):
             return self._failure(cause)
         op, cases = getattr(torch.ops.mmdet_asap, name), self_check.cases_of(name)
         rivals = {'CPU op': cases, 'Kernel': self_check.moved(cases, self.device)}
@@ -80,7 +80,7 @@ class Run:
         row, inputs = {}, self_check.moved(workload.inputs, self.device)
         ours = {'CPU op': partial(workload.ours, *workload.inputs)}
         if self.has_gpu:
-            if cuda.obstacle(workload.op, self.device):
+            if cuda.why_no_twin(workload.op, self.device):
                 return {'Result': _NO_KERNEL}
             ours['Kernel'] = partial(workload.ours, *inputs)
             if not self_check.identical(*(call() for call in ours.values())):

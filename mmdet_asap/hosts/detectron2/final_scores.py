@@ -33,7 +33,7 @@ class ScoredMixin(ScoredDetector):
         given = [*args, *kwargs.values()]
         if any(isinstance(value, list | tuple) for value in given):
             return inference(batched_inputs, *args, **kwargs)
-        if any(value is not None and not value for value in given) and self.is_outermost():
+        if any(value is not None and not value for value in given) and self.must_run_step():
             raise InputError(
                 'With do_postprocess=False the detections may be one view of several, which a '
                 'rescorer or thresholds must not change. Build a GeneralizedRCNNWithTTA and its '
@@ -44,10 +44,10 @@ class ScoredMixin(ScoredDetector):
 
     def run_scored(self, predict: Any, *args: Any, **kwargs: Any) -> Any:
         """Calls `predict`, and runs the step on its results unless a caller will."""
-        if self.training or not self.is_outermost():
+        if self.training or not self.must_run_step():
             return predict(*args, **kwargs)
         if torch.jit.is_tracing():
-            self.__prepare_scriptable__()
+            self.refuse_export()
         with self.deferring():
             results = predict(*args, **kwargs)
         return self.finish(results)

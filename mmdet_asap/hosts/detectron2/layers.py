@@ -11,9 +11,9 @@ from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem, Bottlenec
 from torch import nn
 
 from ...layers.backend import Conv
-from ...layers.blocks import FUSERS, Residual, halved
+from ...layers.blocks import FUSERS, Residual, max_pool_3x3_s2
 from ...layers.packing import LayerTable, Packer
-from ..conventions import PackedDetector, handing_on, takes_precision
+from ..conventions import PackedDetector, raw_outputs, takes_precision
 from ..layers import PackedLayers, detector_call
 from ..swap import Rank, mixin
 
@@ -38,7 +38,7 @@ def _residual(block: Any, packer: Packer, depth: int) -> Forward:
 
 def _stem(stem: Any, packer: Packer) -> Forward:
     conv = _conv(stem.conv1, packer, then_relu=True)
-    return None if conv is None else lambda x: halved(conv(x))
+    return None if conv is None else lambda x: max_pool_3x3_s2(conv(x))
 
 
 @mixin('detectron2.layers', Rank.LAYERS)
@@ -65,5 +65,5 @@ class Detectron2Detector(PackedDetector):
     _packages = 'detectron2.modeling.', 'detectron2.layers.'
 
     def inference(self, *args: Any, **kwargs: Any) -> Any:
-        with detector_call(False, partial(handing_on, self)):
+        with detector_call(False, partial(raw_outputs, self)):
             return super().inference(*args, **kwargs)  # type: ignore[misc]

@@ -5,15 +5,14 @@ from typing import Any
 
 import torch
 from mmdet.structures.bbox import get_box_tensor
-from mmengine.model import BaseTTAModel, is_model_wrapper
-from mmengine.visualization import Visualizer
+from mmengine.model import BaseTTAModel
 from torch import nn
 
 from ...errors import InputError
 from ...rescoring.final_scores import Classes, FinalScores
-from ..final_scores import ScoredDetector, scored_parts
+from ..final_scores import ScoredDetector, scored_parts, without_wrappers
 from ..swap import Rank, mixin, stock_class
-from ..table import Part, swapping
+from ..table import Part, already_applied
 from .settings import in_legacy_export
 from .two_scale import TwoScaleMixin
 
@@ -36,25 +35,24 @@ class ScoredMixin(ScoredDetector):
         return Classes(None)
 
     def final_step(self) -> FinalScores:
-        meta = getattr(self, 'dataset_meta', None)
-        if meta is None and Visualizer._instance_dict:  # a Runner tells only this of the classes
-            meta = Visualizer.get_current_instance().dataset_meta
-        return self.asap_final_scores.with_names((meta or {}).get('classes') or ())
+        meta = getattr(self, 'dataset_meta', None) or {}
+        return self.asap_final_scores.with_names(meta.get('classes') or ())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if in_legacy_export() and self.is_outermost():  # mmdeploy's forward skips `predict`
-            self.__prepare_scriptable__()
+        if in_legacy_export() and self.must_run_step():  # mmdeploy's forward skips `predict`
+            self.refuse_export()
         return super().forward(*args, **kwargs)  # type: ignore[misc]
 
     def predict(self, batch_inputs: Any, batch_data_samples: Any, *args: Any, **kwargs: Any) -> Any:
         predict = super().predict  # type: ignore[misc]
-        if not self.is_outermost():
+        if not self.must_run_step():
             return predict(batch_inputs, batch_data_samples, *args, **kwargs)
         if torch.jit.is_tracing():
-            self.__prepare_scriptable__()
+            self.refuse_export()
         if any(sample.get('flip') for sample in batch_data_samples):
             raise InputError(_VIEW)
-        samples = predict(batch_inputs, batch_data_samples, *args, **kwargs)
+        with self.deferring():
+            samples = predict(batch_inputs, batch_data_samples, *args, **kwargs)
         return self.finish(samples, args[0] if args else kwargs.get('rescale', True))
 
     def finish(self, samples: Sequence[Any], is_rescaled: bool = True) -> Any:
@@ -83,7 +81,7 @@ class MergedScoresMixin:
 
     def test_step(self, data: Any) -> Any:
         detector, test_step = detector_of(self), super().test_step  # type: ignore[misc]
-        if not (isinstance(detector, ScoredMixin) and detector.is_outermost()):
+        if not (isinstance(detector, ScoredMixin) and detector.must_run_step()):
             return test_step(data)
         with detector.deferring():
             samples = test_step(data)
@@ -92,15 +90,10 @@ class MergedScoresMixin:
 
 def detector_of(model: Any) -> Any:
     """Returns the detector of a TTA model, or None for any other module."""
-    return _without_wrapper(model.module) if isinstance(model, BaseTTAModel) else None
-
-
-def _without_wrapper(model: Any) -> Any:
-    return model.module if is_model_wrapper(model) else model
+    return without_wrappers(model.module) if isinstance(model, BaseTTAModel) else None
 
 
 def final_scores(model: Any) -> tuple[Any, type] | None:
-    model = _without_wrapper(model)
     detector = detector_of(model) or model
     if 'predict' in vars(detector):
         raise InputError(
@@ -113,5 +106,5 @@ def final_scores(model: Any) -> tuple[Any, type] | None:
 def final_scores_parts(model: nn.Module) -> Iterator[Part]:
     for path, module in model.named_modules():
         if isinstance(module, TwoScaleMixin):
-            yield Part(path, module, 'two scales', [swapping([], object, 'two scales')])
+            yield Part(path, module, 'two scales', [already_applied('two scales')])
     yield from scored_parts(model, detector_of, MergedScoresMixin)

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from ...layers.blocks import FUSERS, Residual, chain, has_stock_module
 from ...layers.packing import LayerTable, Packer, runs_as
 from ...layers.tensors import large_zeros, weight_of
-from ..layers import PackedLayers, detector_call, is_private, layer_parts
+from ..layers import PackedLayers, RawOutputs, detector_call, layer_parts, runs_library_code
 from ..stage import has_stock_methods
 from ..swap import Rank, mixin, stock_class
 from ..table import Part, joined, without_row
@@ -42,7 +42,10 @@ _PLAIN_HEADS = (
 )
 _IN_FP32 = 'fc_cls', 'fc_reg', 'retina_reg', 'conv_logits'
 _HEADS = BaseDenseHead, BaseMaskHead, models.BBoxHead, models.FCNMaskHead, models.BaseRoIHead
-_ROI_METHODS = 'predict', 'predict_bbox', 'predict_mask', '_bbox_forward', '_mask_forward'
+_PASS_MAPS = (
+    *('predict', 'extract_feat'),
+    *('predict_bbox', 'predict_mask', '_bbox_forward', '_mask_forward', '_refine_roi'),
+)
 
 
 def _takes_precision(path: str, module: nn.Module) -> bool | None:
@@ -193,7 +196,7 @@ class MMDetLayers(PackedLayers):
 @mixin('mmdet.detector', Rank.LAYERS)
 class PackedDetector:
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        with detector_call(False, partial(_handing_on, self)):
+        with detector_call(False, partial(_raw_outputs, self)):
             return super().predict(*args, **kwargs)  # type: ignore[misc]
 
     def loss(self, *args: Any, **kwargs: Any) -> Any:
@@ -228,34 +231,39 @@ def _with_layers(module: nn.Module, path: str = '') -> Iterator[tuple[str, nn.Mo
             yield joined(path, name), child
 
 
-def _handing_on(detector: Any) -> dict[nn.Module, bool]:
+def _raw_outputs(detector: Any) -> RawOutputs:
     """Returns the parts whose maps only a packed part or one of our stages reads."""
-    kinds = models.SingleStageDetector, models.TwoStageDetector, models.RPN
-    names = 'predict', 'extract_feat'
-    if not any(isinstance(detector, k) and has_stock_methods(detector, k, names) for k in kinds):
+    if not _predicts_as(detector, models.SingleStageDetector, models.TwoStageDetector, models.RPN):
         return {}
     heads = dict(_with_layers(detector))
     trunk = [heads.pop(name) for name in ('backbone', 'neck') if name in heads]
     heads.pop('data_preprocessor', None)
-    roi_head = getattr(detector, 'roi_head', None)
-    is_known = roi_head is None or any(
-        has_stock_methods(roi_head, kind, _ROI_METHODS)
-        for kind in (models.StandardRoIHead, models.CascadeRoIHead)
-    )
-    if not all(map(is_private, trunk)) or not isinstance(trunk[-1], PackedLayers):
+    if not isinstance(trunk[-1], PackedLayers):
         return {}
-    if is_known and all(_takes_any_map(head, weight_of(trunk[-1])) for head in heads.values()):
-        return {**dict.fromkeys(trunk, True), **dict.fromkeys(heads.values(), False)}
-    return dict.fromkeys(trunk[:-1], True)
+    if not all(runs_library_code(part, 'forward') for part in trunk):
+        return {}
+    roi_head, weight = getattr(detector, 'roi_head', None), weight_of(trunk[-1])
+    if roi_head is None or _predicts_as(roi_head, models.StandardRoIHead, models.CascadeRoIHead):
+        if all(_takes_any_map(head, weight) for head in heads.values()):
+            return {**dict.fromkeys(trunk, 'bf16'), **dict.fromkeys(heads.values(), 'fp32')}
+    return dict.fromkeys(trunk[:-1], 'bf16')
+
+
+def _predicts_as(module: Any, *kinds: type) -> bool:
+    """Tells whether the module passes maps from part to part just as one of these classes does."""
+    return runs_library_code(module, 'predict') and any(
+        isinstance(module, kind) and has_stock_methods(module, kind, _PASS_MAPS) for kind in kinds
+    )
 
 
 def _takes_any_map(head: Any, weight: Any) -> bool:
+    if not runs_library_code(head, 'forward', 'predict'):
+        return False
     if isinstance(head, ExtractorMixin):  # mmcv's op would convert the pyramid at each stage
-        return is_private(head) and weight is not None and weight.is_cpu
+        return weight is not None and weight.is_cpu
     if isinstance(head, BaseDenseHead) and not has_stock_methods(head, BaseDenseHead, ['predict']):
         return False
-    is_ours = isinstance(head, PackedLayers) and isinstance(head, MMDetMixin | ResLayer)
-    return is_ours and is_private(head)
+    return isinstance(head, PackedLayers) and isinstance(head, MMDetMixin | ResLayer)
 
 
 class _InPlace(ImgDataPreprocessor):

@@ -41,11 +41,14 @@ class ScoredMixin(ScoredDetector):
         return Classes(count, by_id=True, may_be_ids=True, has_background=has_background)
 
     def forward(self: Any, images: list[Tensor], *args: Any, **kwargs: Any) -> Any:
-        is_wanted = not self.training and self.is_outermost()
-        if is_wanted and torch.jit.is_tracing():
-            self.__prepare_scriptable__()
-        results = super().forward(images, *args, **kwargs)  # type: ignore[misc]
-        return self.finish(results, images) if is_wanted else results
+        forward = super().forward  # type: ignore[misc]
+        if self.training or not self.must_run_step():
+            return forward(images, *args, **kwargs)
+        if torch.jit.is_tracing():
+            self.refuse_export()
+        with self.deferring():
+            results = forward(images, *args, **kwargs)
+        return self.finish(results, images)
 
     def finish(self, results: Any, images: list[Tensor]) -> Any:
         for image, found in zip(images, results, strict=True):

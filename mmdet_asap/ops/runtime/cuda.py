@@ -28,7 +28,7 @@ def has_kernel(name: str, device: torch.device) -> bool:
             'capture: call the op once before the capture.'
         )
     with _lock:
-        cause = obstacle(name, device)
+        cause = why_no_twin(name, device)
         is_news = cause not in _warned
         _warned.add(cause)
     if cause and is_news and not _switched_off():
@@ -37,7 +37,7 @@ def has_kernel(name: str, device: torch.device) -> bool:
     return not cause
 
 
-def obstacle(name: str, device: torch.device) -> str | None:
+def why_no_twin(name: str, device: torch.device) -> str | None:
     """Why the op's kernel is not used. None if it has passed its check, and is now in use."""
     with _lock:
         if name not in _obstacles:
@@ -54,7 +54,7 @@ def status() -> str:
     if not torch.cuda.is_available():
         return f'built, but not checked, as no GPU is visible ({library})'
     device, names = torch.device('cuda', torch.cuda.current_device()), self_check.cuda_ops()
-    failed = {name: cause for name in names if (cause := obstacle(name, device))}
+    failed = {name: cause for name in names if (cause := why_no_twin(name, device))}
     checked = f'checked on {torch.cuda.get_device_name()}'
     if not failed:
         return checked

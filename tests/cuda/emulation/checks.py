@@ -138,9 +138,9 @@ def test_a_kernel_that_fails_its_check_turns_off_only_its_op(device, monkeypatch
         return usage(lambda: op(*arguments))[0] > 0
 
     def job():
-        assert 'kernel of nms disagrees' in cuda.obstacle('nms', CPU)
+        assert 'kernel of nms disagrees' in cuda.why_no_twin('nms', CPU)
         assert not runs_its_kernel('select')
-        assert cuda.obstacle('select', CPU) is None
+        assert cuda.why_no_twin('select', CPU) is None
         assert runs_its_kernel('select') and not runs_its_kernel('nms')
 
     kernel = torch.ops.mmdet_asap_cuda.nms
@@ -168,7 +168,7 @@ def test_on_part_of_a_card_a_refused_launch_takes_fewer_blocks(device, cases):
 def test_with_no_room_for_one_block_the_op_is_turned_off(device, monkeypatch):
     def job():
         emulation.variable('share').value = 0
-        return 'no room for a cooperative launch' in cuda.obstacle('select', CPU)
+        return 'no room for a cooperative launch' in cuda.why_no_twin('select', CPU)
 
     monkeypatch.setattr(cuda, 'load', lambda: 'cuda.so')
     assert not fails(job)
