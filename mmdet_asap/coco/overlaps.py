@@ -82,12 +82,14 @@ def mislabelling(
     labels: np.ndarray,
     true_labels: np.ndarray,
     names: Sequence[str],
+    suspected: Sequence[int] = (),
 ) -> str | None:
     """Returns a message if detections find the objects under other labels, and otherwise None.
 
     Args:
         overlaps: grouped by image alone.
         names: of the labels.
+        suspected: another meaning that each detected label may well have. It needs less evidence.
     """
     objects = np.flatnonzero(~overlaps.crowd)
     counts: Counter[tuple[int, int]] = Counter()
@@ -105,7 +107,8 @@ def mislabelling(
     right, total = shifted[0], counts.total()
     # How many would be right under the best other numbering.
     other = max(shifted[-1], shifted[1], sum(commonest.values()))
-    if 2 * other <= total or other - right <= max(right, 3 * math.sqrt(other + right)):
+    is_clear = 2 * other > total and other - right > max(right, 3 * math.sqrt(other + right))
+    if not is_clear and sum(counts[pair] for pair in enumerate(suspected)) < right + 3:
         return None
     said, meant = next(pair for pair, _ in counts.most_common() if pair[0] != pair[1])
     return (
@@ -115,7 +118,10 @@ def mislabelling(
 
 
 def mislabelled_images(
-    detections: Sequence[np.ndarray], objects: Sequence[np.ndarray], names: Sequence[str]
+    detections: Sequence[np.ndarray],
+    objects: Sequence[np.ndarray],
+    names: Sequence[str],
+    suspected: Sequence[int] = (),
 ) -> str | None:
     """`mislabelling` for each image's rows of x1, y1, x2, y2, score or crowd flag, and label."""
     tables = []
@@ -126,4 +132,4 @@ def mislabelled_images(
     (found, groups), (truth, true_groups) = tables
     overlaps = Overlaps(found[:, :4], groups, truth[:, :4], true_groups, truth[:, 4] > 0)
     labels = found[:, 5].astype(int), truth[:, 5].astype(int)
-    return mislabelling(overlaps, found[:, 4], *labels, names)
+    return mislabelling(overlaps, found[:, 4], *labels, names, suspected)

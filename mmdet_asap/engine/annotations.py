@@ -197,7 +197,11 @@ class CheckedMetric:
             rows = np.array([(*e['bbox'], e['iscrowd'], label[e['category_id']]) for e in entries])
             objects.append(rows.reshape(-1, 6).astype(float))
             objects[-1][:, 2:4] += objects[-1][:, :2]
-        if fault := mislabelled_images(found, objects, [coco.cats[key]['name'] for key in ids]):
+        names = [coco.cats[key]['name'] for key in ids]
+        # A detector that stock trained follows its file's order.
+        listed = self.file.categories if self.ann_file else {}
+        in_file_order = [label[key] for key in listed if key in self.cat_ids]
+        if fault := mislabelled_images(found, objects, names, in_file_order):
             message = (
                 f"There is no sound mAP: {fault}. Check the objects' category ids, and that "
                 'metainfo.classes is in the order in which the detector learnt them.'

@@ -294,3 +294,16 @@ def test_the_command_reads_an_export_with_a_byte_order_mark(capsys, few_scenes, 
     ):
         path.write_text(text)
         assert cause in refusal(capsys, *command, 'faulty')
+
+
+def test_a_detector_that_follows_its_files_order_is_refused_if_two_of_many_classes_moved(
+    runs, monkeypatch
+):
+    categories = [dict(id=i + 1, name=f'class {i}') for i in range(8)]
+    truth, found = scenes(range(1, 41), 4, categories)
+    monkeypatch.setitem(globals(), 'TRUTH', truth), monkeypatch.setitem(globals(), 'FOUND', found)
+    names = [category['name'] for category in categories]
+    assert runs.test(runs.file(), dict(metainfo=dict(classes=names)))['coco/bbox_mAP'] > 0
+    names[:2] = names[1::-1]
+    with pytest.raises(InputError, match='no sound mAP'):
+        runs.test(runs.file(), dict(metainfo=dict(classes=names)))

@@ -58,7 +58,7 @@ def detect(model):
 
 def assert_close(found, stock, precision):
     """Each of the surer detections of either has a twin in the other."""
-    pixels, score = (0.01, 1e-4) if precision == 'fp32' else (1.5, 0.05)
+    pixels, score = {'fp32': (0.01, 1e-4), 'bf16': (1.5, 0.05), 'int8': (3, 0.1)}[precision]
     assert found.bboxes.dtype == found.scores.dtype == torch.float32
     for one, other in ((found, stock), (stock, found)):
         sure = one[one.scores > 0.6]

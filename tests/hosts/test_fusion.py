@@ -9,6 +9,7 @@ import pytest
 import torch
 from mmcv.cnn import ConvModule
 from mmdet.models import FPN, ResNet, ResNeXt
+from mmdet.models.backbones.resnet import BasicBlock
 from mmdet.models.layers import FrozenBatchNorm2d
 from torch import nn
 
@@ -16,6 +17,7 @@ from mmdet_asap.hosts.layers import detector_call, pack
 from mmdet_asap.hosts.mmdet.layers import MMDetLayers
 from mmdet_asap.hosts.mmdet.table import accelerate_stages
 from mmdet_asap.layers import tensors
+from mmdet_asap.ops.runtime.toolchain import instruction_set
 from tests.hosts.small_models import PRECISIONS, Calls
 
 BN, GN = dict(type='BN'), dict(type='GN', num_groups=2)
@@ -174,6 +176,50 @@ def test_a_users_code_gets_stocks_maps_and_its_known_children_are_packed(code, p
     assert len(calls.inputs('_convolution_pointwise')) == 3 and not calls.inputs('_norm')
 
 
+@pytest.mark.parametrize('mode', [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize('precision', PRECISIONS)
+def test_what_a_users_hook_writes_into_a_map_is_not_lost(precision, mode):
+    def halve(layer, inputs):
+        inputs[0][:, :3].mul_(0.5)
+
+    models, x = pair(ResNet(**RESNET), precision), torch.randn(1, 3, 32, 32)
+    for model in models:
+        model.layer2.register_forward_pre_hook(halve)  # its input is an output too
+    with mode():
+        torch.testing.assert_close(*(model(x) for model in models), atol=0.05, rtol=0.05)
+
+
+@torch.no_grad()
+def test_a_users_code_runs_once_even_if_it_gives_infinity():
+    calls = []
+    stock, fast = pair(chain(Own(lambda x: calls.append(1) or x.relu().log()), nn.Conv2d(6, 2, 1)))
+    fast(torch.randn(1, 3, 4, 4))
+    assert len(calls) == 2
+
+
+def test_a_slice_of_a_packed_chain_runs():
+    stock, fast = pair(chain(nn.BatchNorm2d(6), nn.ReLU()))
+    compare(stock[:2].eval(), fast[:2].eval(), torch.randn(1, 3, 4, 4))
+
+
+def test_a_setting_that_is_changed_inside_a_dict_takes_effect():
+    models, maps = pair(FPN([4, 6], 8, 2)), [torch.randn(1, 4, 8, 8), torch.randn(1, 6, 4, 4)]
+    compare(*models, maps)
+    for model in models:
+        model.upsample_cfg.update(mode='bilinear')
+    compare(*models, maps)
+
+
+def test_winograd_runs_where_its_tiles_are_full_and_many():
+    stock, fast = pair(
+        nn.Sequential(ConvModule(16, 64, 3, padding=1, norm_cfg=BN), BasicBlock(64, 64))
+    )
+    has_vectors = instruction_set() != 'portable'
+    for shape, layers in ((1, 16, 13, 19), 3), ((9, 16, 2, 2), 0), ((1, 16, 4, 4), 1):
+        calls = compare(stock, fast, torch.randn(shape))
+        assert len(calls.inputs('winograd')) == layers * has_vectors
+
+
 def test_a_users_function_in_a_known_class_gets_stocks_maps(monkeypatch):
     stock, fast = pair(chain(nn.Upsample(scale_factor=1), nn.Conv2d(6, 2, 1)))
     x = torch.randn(2, 3, 8, 8)
@@ -188,6 +234,7 @@ def test_later_changes_to_modules_and_settings_take_effect():
 
     changes = [
         lambda model: setattr(model[0], 'stride', (2, 2)),
+        lambda model: setattr(model[0], 'padding', 2),
         lambda model: setattr(model[2], 'negative_slope', 0.5),
         lambda model: setattr(model[0], 'bias', nn.Parameter(torch.ones(6))),
         lambda model: setattr(model[0].weight, 'data', torch.ones(6, 3, 3, 3)),

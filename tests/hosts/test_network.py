@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 import torch
+from mmdet.models import CascadeRoIHead
 from mmdet.registry import MODELS
 from mmengine import Config
 from mmengine.structures import InstanceData
@@ -17,6 +18,7 @@ from mmdet_asap import accelerate, explain
 from mmdet_asap.analysis.fps.compare import network_steps
 from mmdet_asap.hosts.mmdet.layers import _raw_outputs
 from mmdet_asap.layers import bf16, fp32, tensors
+from mmdet_asap.ops.runtime.toolchain import instruction_set
 from tests.hosts.small_models import (
     PRECISIONS,
     TYPES,
@@ -72,7 +74,7 @@ def test_detections_and_checkpoints_are_stocks(name, precision):
     assert_same_state(model, stock)
 
     assert not calls.inputs('batch_norm')
-    maps = calls.inputs('_convolution_pointwise')
+    maps = calls.inputs('_convolution_pointwise') + calls.inputs('winograd')
     assert sum(x.dtype == TYPES[precision] for x in maps) > 20
     assert all(x.is_contiguous(memory_format=torch.channels_last) for x in maps[1:])
 
@@ -101,7 +103,8 @@ def test_a_head_that_computes_boxes_itself_does_so_in_fp32():
         with Calls() as calls:
             outputs = accelerate(model, network='bf16')(image)
     torch.testing.assert_close(outputs, expected, atol=0.05, rtol=0.05)
-    in_fp32 = [x for x in calls.inputs('_convolution_pointwise') if x.dtype == torch.float32]
+    maps = calls.inputs('_convolution_pointwise') + calls.inputs('winograd')
+    in_fp32 = [x for x in maps if x.dtype == torch.float32]
     assert len(in_fp32) == 3 * 3  # each level's classes, distances and centerness
     assert {x.dtype for x in calls.inputs('aten.exp')} == {torch.float32}
 
@@ -269,6 +272,30 @@ def test_inside_a_prediction_the_pyramid_is_never_converted(precision, monkeypat
     model, shapes = accelerate(trained('greedy_cascade_rcnn'), network=precision), []
     monkeypatch.setattr('mmdet_asap.hosts.layers.contiguous', lambda x, _: shapes.append(x.shape))
     assert len(detect(model)) and not shapes
+
+
+@each_precision
+def test_a_users_method_that_reads_the_pyramid_gets_ordinary_maps(precision):
+    class Mine(CascadeRoIHead):
+        def _refine_roi(self, x, *args, **kwargs):
+            seen.extend(x)
+            return super()._refine_roi(x, *args, **kwargs)
+
+    model, seen = trained('greedy_cascade_rcnn'), []
+    model.roi_head.__class__ = Mine
+    assert len(detect(accelerate(model, network=precision)))
+    assert seen and all(x.dtype == torch.float32 and x.is_contiguous() for x in seen)
+
+
+@torch.no_grad()
+def test_on_trained_weights_each_map_is_within_1e_4_of_fp64():
+    model = accelerate(trained(), network='fp32')
+    image = model.data_preprocessor(scene())['inputs']
+    with Calls() as calls:
+        maps = model.extract_feat(image)
+    assert calls.inputs('winograd') or instruction_set() == 'portable'
+    for own, exact in zip(maps, trained().double().extract_feat(image.double()), strict=True):
+        assert (own - exact).abs().max() < 1e-4 * exact.abs().max()
 
 
 @torch.no_grad()

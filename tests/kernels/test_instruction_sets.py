@@ -17,6 +17,7 @@ from tests.ops import inputs
 
 PROPERTIES = [
     'tests/ops/test_checksum.py::test_it_equals_the_reference',
+    'tests/ops/test_layers.py',
     'tests/ops/test_proposals.py',
     'tests/ops/test_selection.py',
     'tests/ops/test_greedy.py::test_nms_at_every_edge_size',
@@ -69,7 +70,7 @@ def test_a_lower_set_passes_the_property_tests_with_identical_results(name, obje
         'from tests.kernels.test_instruction_sets import *\n'
         f'share_objects({objects!r})\n'
         'print(toolchain.instruction_set(), digest())\n'
-        'sys.exit(pytest.main(["-q", "-k", "not cuda and not emulat", *PROPERTIES]))'
+        'sys.exit(pytest.main(["-q", "-k", "not (cuda or emulat or opcheck)", *PROPERTIES]))'
     )
     done = subprocess.run(
         [sys.executable, '-c', script],

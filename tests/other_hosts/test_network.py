@@ -9,6 +9,7 @@ from detectron2.modeling import build_model
 from torch import nn
 
 from mmdet_asap import accelerate
+from mmdet_asap.layers import int8
 from mmdet_asap.layers.bf16 import has_bf16
 from tests.other_hosts.detectors import (
     MODELS,
@@ -68,6 +69,21 @@ def test_bf16_is_as_near_as_autocast_and_keeps_coordinates_in_fp32(name, regress
     for found, expected in zip(predict(model), stock_results(name), strict=True):
         assert {k: v.dtype for k, v in found.items()} == {k: v.dtype for k, v in expected.items()}
     assert set(types) == {torch.float32}
+
+
+@pytest.mark.skipif(not int8.has_int8('cpu'), reason='this CPU has no int8')
+@pytest.mark.parametrize('name', ['d2_mask_fpn', 'd2_retinanet', 'tv_mask', 'tv_ssd'])
+@torch.no_grad()
+def test_int8_gives_nearly_stocks_maps(name, monkeypatch):
+    monkeypatch.setattr(int8, '_LEAST_CHANNELS', 16)  # these models are narrow
+    model, image = accelerate(stock(name), network='int8'), pictures()[0][None, :, :192, :256]
+    with Ops() as ops:
+        maps = model.backbone(image)
+    assert 'onednn::qconv_pointwise' in ops.names
+    for key, exact in stock(name).backbone(image).items():
+        assert 0 < (maps[key] - exact).norm() < 0.05 * exact.norm()
+    for found, expected in zip(predict(model), stock_results(name), strict=True):
+        assert found['scores'].mean() == pytest.approx(expected['scores'].mean(), abs=0.03)
 
 
 class DETRsNorm(nn.Module):

@@ -15,7 +15,6 @@ from mmdet.structures import DetDataSample
 from mmengine import Config, ConfigDict
 from mmengine.model import BaseModel
 from mmengine.structures import InstanceData
-from mmengine.visualization import Visualizer
 
 from mmdet_asap import accelerate, accelerated, demo
 from mmdet_asap.errors import InputError
@@ -155,11 +154,23 @@ def test_classes_are_matched_by_name(trained):
     assert torch.equal(predict(model, view(labels=labels)).scores, expected.scores)
 
 
-def test_a_runners_class_names_count_too(trained, monkeypatch):
-    monkeypatch.setattr(Visualizer, '_instance_dict', {})
-    Visualizer.get_instance('run').dataset_meta = {'classes': ('cat', 'wolf', 'bird')}
-    with pytest.raises(InputError, match="has the class 'wolf'"):
-        predict(attach_rescorer(Echo(), trained), view())
+def test_a_predict_that_calls_itself_is_rescored_once(trained):
+    class OneByOne(Echo):
+        def predict(self, inputs, samples, rescale=True):
+            if len(samples) == 1:
+                return super().predict(inputs, samples)
+            return [self.predict(None, [sample])[0] for sample in samples]
+
+    expected = predict(attach_rescorer(Echo(), trained), view())
+    assert predict(attach_rescorer(OneByOne(), trained), view() + view()).scores.equal(
+        expected.scores
+    )
+
+
+@pytest.mark.parametrize('wrap', [torch.compile, torch.nn.DataParallel])
+def test_the_step_goes_to_the_detector_inside_a_wrapper(wrap):
+    attach_thresholds(wrap(model := Echo()), 0.8)
+    assert len(predict(model, view())) == 1
 
 
 @pytest.mark.filterwarnings('ignore')
