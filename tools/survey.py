@@ -244,7 +244,7 @@ def compare_layers(name: str) -> str:
         section.update({key: 10 for key in ('nms_pre', 'max_per_img') if key in section})
     # What stops stock, such as an op for GPUs alone, only shortens the list of calls.
     with contextlib.suppress(Exception):
-        model.predict(torch.randn(2, 3, *LAYERS_SIZE), [sample_of(LAYERS_SIZE) for _ in range(2)])
+        model(torch.randn(2, 3, *LAYERS_SIZE), [sample_of(LAYERS_SIZE)] * 2, mode='tensor')
     for hook in hooks:
         hook.remove()
     expected = {}

@@ -85,7 +85,8 @@ class PackedConv:
         if x.dtype is not self.dtype:
             x = x.to(self.dtype)
         if not is_usual(x):
-            y = F.conv2d(x, *folded(self.layer, self.dtype), *self.layer.geometry)
+            weight, bias = folded(self.layer, self.dtype)
+            y = F.conv2d(x, weight, bias, *self.layer.geometry)
             return finish(y, shortcut, self.layer.activation.call)
         operands = self.operands or self._pack(x)
         convolve = torch.ops.mkldnn._convolution_pointwise.default

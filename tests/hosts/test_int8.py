@@ -26,6 +26,7 @@ LAYERS = {
     **{name: lambda name=name: block(name) for name in ('ReLU', 'ReLU6', 'LeakyReLU', 'Swish')},
     'strided and dilated': lambda: block(stride=2, dilation=2),
     'pointwise': lambda: block(kernel_size=1, padding=0),
+    'strided pointwise': lambda: ConvModule(65, 600, 1, stride=2, act_cfg=dict(type='HSwish')),
     'group norm': lambda: block(norm_cfg=GN),
     'residual': lambda: ResNet(**dict(RESNET, base_channels=64, in_channels=65)),
 }
@@ -37,7 +38,7 @@ def seed():
 
 
 @torch.no_grad()
-def assert_near(stock, fast, x, op='qconv'):
+def assert_near(stock, fast, x, op='onednn.q'):
     with Calls() as calls:
         found = tensors.floats(fast(x))
     assert calls.inputs(op)
@@ -58,7 +59,7 @@ def test_convolutions_are_near_stocks(name, is_large, monkeypatch):
 @needs_int8
 def test_a_pyramid_adds_onto_its_upsampled_levels():
     maps = [torch.randn(2, 64, 8, 10), torch.rand(2, 96, 4, 5)]
-    assert_near(*pair(FPN([64, 96], 128, 3), 'int8'), maps, 'qconv2d_pointwise.binary')
+    assert_near(*pair(FPN([64, 96], 128, 3), 'int8'), maps, 'qlinear_pointwise.binary')
 
 
 @needs_int8

@@ -79,7 +79,7 @@ def test_int8_gives_nearly_stocks_maps(name, monkeypatch):
     model, image = accelerate(stock(name), network='int8'), pictures()[0][None, :, :192, :256]
     with Ops() as ops:
         maps = model.backbone(image)
-    assert 'onednn::qconv_pointwise' in ops.names
+    assert 'mmdet_asap::quantize' in ops.names
     for key, exact in stock(name).backbone(image).items():
         assert 0 < (maps[key] - exact).norm() < 0.05 * exact.norm()
     for found, expected in zip(predict(model), stock_results(name), strict=True):
