@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.utils import _pair
 
 from .backend import Activation, Backend, Conv, ConvNormAct, Geometry, Norm, finish
@@ -177,7 +178,7 @@ class Packer:
 
     def is_norm(self, twin: Any) -> bool:
         """Tells whether this is a batch norm that uses its stored statistics."""
-        if self._is_any(twin, (nn.BatchNorm2d, nn.SyncBatchNorm)):
+        if self._is_any(twin, (_BatchNorm, nn.SyncBatchNorm)):
             return twin.running_var is not None and (self.as_in_eval or not twin.training)
         return self._is_any(twin, self.table.frozen_norms)
 

@@ -11,6 +11,7 @@ from mmcv.cnn import ConvModule
 from mmdet.models import FPN, ResNet, ResNeXt
 from mmdet.models.backbones.resnet import BasicBlock
 from mmdet.models.layers import FrozenBatchNorm2d
+from mmengine.model import revert_sync_batchnorm
 from torch import nn
 
 from mmdet_asap.hosts.layers import detector_call, pack
@@ -34,6 +35,8 @@ LAYERS = {  # and how many norms stay apart
     'leaky': (lambda: ConvModule(3, 4, 3, norm_cfg=BN, act_cfg=dict(type='LeakyReLU')), 0),
     'frozen': (lambda: nn.Sequential(nn.Conv2d(3, 4, 3), FrozenBatchNorm2d(4), nn.SiLU()), 0),
     'depthwise': (lambda: chain(nn.BatchNorm2d(6, affine=False), nn.Hardswish(), groups=3), 0),
+    'synchronised': (lambda: revert_sync_batchnorm(chain(nn.SyncBatchNorm(6), nn.ReLU6())), 0),
+    'swish': (lambda: ConvModule(3, 4, 3, norm_cfg=BN, act_cfg=dict(type='Swish')), 0),
     'no statistics': (lambda: chain(nn.BatchNorm2d(6, track_running_stats=False)), 1),
     'norm last': (lambda: chain(nn.ReLU(), nn.BatchNorm2d(6)), 1),
     'circular': (lambda: chain(nn.BatchNorm2d(6), padding_mode='circular'), 1),
