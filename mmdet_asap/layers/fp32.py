@@ -59,7 +59,7 @@ class OneDNN(Backend):
         outputs, inputs, *kernel = layer.weight.shape
         suits = kernel == [3, 3] and layer.geometry == ((1, 1), (1, 1), (1, 1), 1)
         # Without wide vectors it has not been measured against oneDNN.
-        if suits and min(outputs, inputs) >= 16 and instruction_set() != 'portable':
+        if suits and inputs >= 12 and outputs >= 16 and instruction_set() != 'portable':
             return WinogradConv(layer)
         return PackedConv(layer, self.dtype)
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from mmcv.cnn import ConvModule
 from mmdet.models import FPN, ResNet, ResNeXt
+from mmdet.models.backbones.csp_darknet import Focus
 from mmdet.models.backbones.resnet import BasicBlock
 from mmdet.models.layers import FrozenBatchNorm2d
 from mmengine.model import revert_sync_batchnorm
@@ -198,6 +199,12 @@ def test_a_users_code_runs_once_even_if_it_gives_infinity():
     stock, fast = pair(chain(Own(lambda x: calls.append(1) or x.relu().log()), nn.Conv2d(6, 2, 1)))
     fast(torch.randn(1, 3, 4, 4))
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize('precision', PRECISIONS)
+def test_yoloxs_stem_is_stocks(precision):
+    calls = compare(*pair(Focus(3, 16, 3), precision), torch.randn(2, 3, 20, 36), precision)
+    assert not calls.inputs('cat')
 
 
 def test_a_slice_of_a_packed_chain_runs():

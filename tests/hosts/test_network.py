@@ -369,10 +369,11 @@ def test_hooks_on_layers_see_stocks_values():
     torch.testing.assert_close(ours, watch(trained()), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize('scaling', [{}, dict(mean=None, std=None)])
 @pytest.mark.parametrize('swaps', [False, True])
 @pytest.mark.parametrize('dtype', [torch.uint8, torch.float32])
-def test_images_are_prepared_exactly_as_in_stock(dtype, swaps):
-    options = dict(bgr_to_rgb=swaps, pad_value=3)
+def test_images_are_prepared_exactly_as_in_stock(dtype, swaps, scaling):
+    options = dict(bgr_to_rgb=swaps, pad_value=3, **scaling)
     stock, model = variant(data_preprocessor=options), variant(data_preprocessor=options)
     accelerate(model, network='fp32')
     images = [torch.randint(256, (3, *size)).to(dtype) for size in ((40, 64), (70, 33))]

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from mmcv import cnn
 from mmcv.cnn.bricks.transformer import FFN
 from mmdet import models
+from mmdet.models.backbones.csp_darknet import Focus
 from mmdet.models.backbones.resnet import BasicBlock, Bottleneck
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmdet.models.dense_heads.base_mask_head import BaseMaskHead
@@ -152,6 +153,23 @@ def _upsampled(coarse: Tensor, size: Sequence[int]) -> Tensor:
     return fine
 
 
+def _focus(focus: Any, packer: Packer) -> Forward:
+    """Stacks the four phases of YOLOX's picture straight into a channels-last map."""
+    conv = focus.conv
+
+    def forward(x: Tensor) -> Tensor:
+        phases = [x[..., row::2, column::2] for column in (0, 1) for row in (0, 1)]
+        if not x.is_cpu:
+            return conv(torch.cat(phases, 1))
+        planes = [plane for phase in phases for plane in phase.unbind(1)]
+        stacked = x.new_empty(*planes[0].shape, len(planes)).movedim(-1, 1)
+        for channel, plane in zip(stacked.unbind(1), planes, strict=True):
+            channel.copy_(plane)
+        return conv(stacked)
+
+    return forward
+
+
 def _rpn_head(head: Any, packer: Packer) -> Forward:
     first, last = chain([head.rpn_conv, nn.ReLU()], packer), (head.rpn_cls, head.rpn_reg)
 
@@ -170,6 +188,7 @@ LAYERS = LayerTable(
         BasicBlock: partial(_residual, depth=2),
         Bottleneck: partial(_residual, depth=3),
         models.ResNet: _resnet,
+        Focus: _focus,
         models.FPN: _fpn,
         models.RPNHead: _rpn_head,
     },
@@ -270,9 +289,11 @@ class _InPlace(ImgDataPreprocessor):
     def forward(self, data: Any, training: bool = False) -> Any:
         images = data['inputs']
         if training or not (
-            self._enable_normalize
-            and self.device.type == 'cpu'
-            and (self.mean.dtype, len(self.mean)) == (torch.float32, 3)
+            self.device.type == 'cpu'
+            and (
+                not self._enable_normalize
+                or (self.mean.dtype, len(self.mean)) == (torch.float32, 3)
+            )
             and isinstance(images, list | tuple)
             and {(*image.shape[:-2], image.requires_grad) for image in images} == {(3, False)}
         ):
@@ -289,7 +310,8 @@ class _InPlace(ImgDataPreprocessor):
             planes[:, height:] = planes[:, :height, width:] = self.pad_value
             for channel, plane in enumerate(planes[:, :height, :width]):
                 plane.copy_(image[2 - channel if self._channel_conversion else channel])
-                plane.sub_(self.mean[channel]).div_(self.std[channel])
+                if self._enable_normalize:
+                    plane.sub_(self.mean[channel]).div_(self.std[channel])
         return batch
 
 
