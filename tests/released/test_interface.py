@@ -13,6 +13,7 @@ from tests.released.recorded import read
 # entry under "Upgrading" in CHANGELOG.md. For example:
 #     'commands/mmdet-asap export: --size is gone': '`export --size` is now',
 DELIBERATE = {
+    'commands/mmdet-asap benchmark fps/--networks/default': '`--networks fp32 bf16`',
     'names/mmdet_asap.rescoring.attach_rescorer/sort/default': 'sorted by their new scores',
     'names/mmdet_asap.accelerated/sort_rescored/default': 'sorted by their new scores',
     'names/mmdet_asap.two_scale/sort_rescored/default': 'sorted by their new scores',
