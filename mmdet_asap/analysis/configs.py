@@ -13,6 +13,8 @@ from mmdet_asap.engine.configs import sections
 from mmdet_asap.errors import InputError
 from mmdet_asap.hosts.mmdet.extra_options import drop_extra_options, needs_our_code
 from mmdet_asap.hosts.mmdet.rpn import greedy_config, needs_our_stage
+from mmdet_asap.hosts.mmdet.two_scale import TwoScaleMixin
+from mmdet_asap.hosts.swap import class_without
 
 HOOK_KEYS = ('default_hooks', 'custom_hooks')
 
@@ -29,7 +31,9 @@ def type_key(section: Mapping[str, Any]) -> str:
 
 
 def is_ours(module: nn.Module) -> bool:
-    return any(kind.__module__.startswith('mmdet_asap.') for kind in type(module).__mro__)
+    """Tells whether our code runs in the module. Two scales are the baseline's too."""
+    bases = class_without(module, TwoScaleMixin).__mro__
+    return any(kind.__module__.startswith('mmdet_asap.') for kind in bases)
 
 
 def asap_hooks(node: Any) -> Iterator[dict[str, Any]]:

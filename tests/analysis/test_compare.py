@@ -15,6 +15,7 @@ from mmdet_asap.analysis.fps.compare import (
     BF16,
     FP32,
     FUSED,
+    INT8,
     STOCK,
     compare,
     recommend,
@@ -23,7 +24,7 @@ from mmdet_asap.analysis.fps.table import Schedule
 from mmdet_asap.analysis.report import Report
 from mmdet_asap.analysis.timed import TimedDetector
 from mmdet_asap.engine.configs import load_config
-from mmdet_asap.layers import bf16
+from mmdet_asap.layers import bf16, int8
 from tests.analysis.benchmarks import benchmark, changed, child_config, demo
 
 ONE = ['--max-iter', 1, '--num-warmup', 0]
@@ -38,22 +39,22 @@ def test_each_step_runs_its_own_model_once_an_image_in_turn(tmp_path, monkeypatc
     seen, predict = [], TwoStageDetector.predict
 
     def spy(model, inputs, samples):
-        maps = model.backbone(inputs[..., :32, :32])[0]
-        is_last = maps.is_contiguous(memory_format=torch.channels_last)
+        network = getattr(model.backbone, 'asap_network', [None])[0]
         is_folded = isinstance(model.backbone.bn1, torch.nn.Identity)
         is_ours = type(model.roi_head.bbox_roi_extractor).__name__.startswith('Accelerated')
-        seen.append((is_folded, is_ours, is_last, maps.dtype))
+        seen.append((is_folded, is_ours, network))
         return predict(model, inputs, samples)
 
     monkeypatch.setattr(TwoStageDetector, 'predict', spy)
     config = child_config(tmp_path, 'greedy_faster_rcnn', f'model = dict({FEWER})')
     result = benchmark('fps', tmp_path, config, '--compare', '--max-iter', 2, '--num-warmup', 1)
     expected = {
-        STOCK: (False, False, False, torch.float32),
-        FUSED: (True, False, False, torch.float32),
-        ACCELERATED: (False, True, False, torch.float32),
-        FP32: (False, True, True, torch.float32),
-        **({BF16: (False, True, True, torch.bfloat16)} if bf16.has_bf16('cpu') else {}),
+        STOCK: (False, False, None),
+        FUSED: (True, False, None),
+        ACCELERATED: (False, True, None),
+        FP32: (False, True, 'fp32'),
+        **({BF16: (False, True, 'bf16')} if bf16.has_bf16('cpu') else {}),
+        **({INT8: (False, True, 'int8')} if int8.has_int8('cpu') else {}),
     }
     turn = list(expected.values())
     assert seen == [*turn, *turn, *turn[1:], turn[0]]  # One pass warms up.
@@ -82,7 +83,9 @@ def test_each_step_runs_its_own_model_once_an_image_in_turn(tmp_path, monkeypatc
 def test_the_pasted_lines_give_the_step_that_was_measured(tmp_path, monkeypatch, parent, text):
     monkeypatch.setattr('mmdet_asap.analysis.fps.compare.recommend', lambda *_: (FP32, []))
     config = child_config(tmp_path, parent, text)
-    result = benchmark('fps', tmp_path, config, '--compare', '--gamma', 0.9, *ONE)
+    result = benchmark(
+        'fps', tmp_path, config, '--compare', '--gamma', 0.9, '--networks', 'fp32', *ONE
+    )
     rows = steps_of(result)
     assert rows[FP32.name]['agreement'] < 100
     config.write_text(f'{config.read_text()}{result["advice"][-1]}\n')
@@ -95,11 +98,12 @@ def test_the_pasted_lines_give_the_step_that_was_measured(tmp_path, monkeypatch,
 
 def test_steps_that_cannot_be_measured_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr(bf16, 'has_bf16', lambda _: False)
+    monkeypatch.setattr(int8, 'has_int8', lambda _: False)
     monkeypatch.setattr('mmdet_asap.analysis.detectors.fuse_conv_bn', len)
     result = benchmark('fps', tmp_path, demo('retinanet'), '--compare', *ONE)
     assert list(steps_of(result)) == ['stock', 'accelerated', FP32.name]
-    *_, fused, lacking = result['tables']['steps']['notes']
-    assert 'fuse_conv_bn fails' in fused and 'no bf16 instructions' in lacking
+    *_, fused, no_bf16, no_int8 = result['tables']['steps']['notes']
+    assert 'fuse_conv_bn fails' in fused and 'no bf16' in no_bf16 and 'no int8' in no_int8
 
 
 def test_masks_and_their_pooling_are_stages_of_their_own(tmp_path):
@@ -162,7 +166,7 @@ def test_each_gain_is_credited_to_its_cause(tmp_path, monkeypatch):
     keys = 'speed_up', 'saved_by_ours_ms', 'saved_by_torch_ms', 'agreement', 'matched', 'ap'
     assert [bf16[key] for key in keys] == pytest.approx([4, 18, 57, 0, 100, 100])
     assert result['tables']['fps']['rows'][-1]['outside_layers'] == pytest.approx(8)
-    assert "Our stages save 18.0 ms an image, and torch's layers 57.0 ms" in result['advice'][0]
+    assert 'Our stages save 18.0 ms an image, and the layers 57.0 ms' in result['advice'][0]
     assert result['advice'][-1] == BF16.name
 
 

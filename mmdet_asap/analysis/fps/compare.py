@@ -153,4 +153,4 @@ def _gain(row: Row) -> Iterator[str]:
         yield 'That is within the noise: give more images (--max-iter).'
     elif 'saved_by_torch_ms' in row:
         ours, layers = show(row['saved_by_ours_ms']), show(row['saved_by_torch_ms'])
-        yield f"Our stages save {ours} ms an image, and torch's layers {layers} ms."
+        yield f'Our stages save {ours} ms an image, and the layers {layers} ms.'
