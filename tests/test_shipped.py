@@ -47,16 +47,15 @@ def zoo():
 @pytest.mark.parametrize('name', FAST)
 def test_a_fast_config_takes_its_stock_twins_weights(name, zoo):
     fast = Config.fromfile(mmdet_asap.config(name))
-    twin = Config.fromfile(
-        mmdet_asap.config(re.sub('fast_|_fp32|_bf16', '', name).replace('asap_', 'greedy_'))
-    )
+    plain = re.sub('fast_(?=retina)|_fp32|_bf16|_int8', '', name)
+    twin = Config.fromfile(mmdet_asap.config(re.sub('asap_|fast_', 'greedy_', plain)))
     assert 'mmdet_asap' not in str(twin.model)
     assert fast.load_from is None
     if 'voc' not in name and 'anchors' not in name:  # mmdet's index of the zoo lists neither.
         assert zoo[fast.test_checkpoint] in fast.text
     model, weights = shapes(fast)
     stock, stock_weights = shapes(twin)
-    assert type(model) is type(stock) and weights == stock_weights
+    assert stock_class(model) is type(stock) and weights == stock_weights
     assert post_processors(model) == {'mmdet_asap'} and post_processors(stock) == {'mmdet'}
     if name.startswith('asap_'):
         head = model.bbox_head if 'rpn' in name else model.rpn_head

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -14,12 +15,15 @@ def test_mask_model_is_accelerated_and_compared(tmp_path, capsys):
     assert '| Every head whole | 1 | 1 |' in report and report.count('| 100 | True |') == 2
     for part, count in [('SingleRoIExtractor', 2), ('FCNMaskHead', 1)]:
         assert f'| {part} | whole |  | {count} | True |' in report
+    assert report.rstrip().endswith('| equal |')
     assert json.loads(out.read_text())[0]['detector'] == 'MaskRCNN'
 
 
 def test_reasons_are_reported(capsys):
     assert survey.main(['yolact/yolact_r50_1xb8*']) == 0
-    assert '| YOLACTHead overrides predict_by_feat | YOLACTHead | 1 |' in capsys.readouterr().out
+    assert re.search(
+        r'\| it suppresses by another .* \| YOLACTHead \| 1 \|', capsys.readouterr().out
+    )
 
 
 @pytest.mark.parametrize('field', ['bboxes', 'scores', 'labels'])

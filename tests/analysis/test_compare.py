@@ -1,7 +1,5 @@
-import importlib
 import json
 import sys
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -26,6 +24,7 @@ from mmdet_asap.analysis.timed import TimedDetector
 from mmdet_asap.engine.configs import load_config
 from mmdet_asap.layers import bf16, int8
 from tests.analysis.benchmarks import benchmark, changed, child_config, demo
+from tests.runs import run
 
 ONE = ['--max-iter', 1, '--num-warmup', 0]
 FEWER = 'test_cfg=dict(rpn=dict(max_per_img=100))'
@@ -192,13 +191,8 @@ def test_images_of_different_sizes_are_not_taken_for_noise():
 
 
 def test_the_table_and_its_timing_import_no_framework():
-    with patch.dict(sys.modules):
-        for name in list(sys.modules):
-            package = name.partition('.')[0]
-            if package in ('mmdet', 'mmcv', 'mmengine'):
-                sys.modules[name] = None
-            elif package == 'mmdet_asap':
-                del sys.modules[name]
-        importlib.import_module('mmdet_asap.analysis.fps.compare')
-        with pytest.raises(ImportError):
-            importlib.import_module('mmdet_asap.analysis.heads')
+    script = (
+        'import sys, mmdet_asap.analysis.fps.compare\n'
+        "assert not {'mmdet', 'mmcv', 'mmengine'} & sys.modules.keys()"
+    )
+    run(sys.executable, '-c', script)

@@ -36,7 +36,7 @@ def test_the_baseline_keeps_a_threshold_of_zero_and_two_scales():
     stock, ours = load_pair(choice, Inputs())
     assert stock.model.rpn_head.test_cfg.nms == dict(type='nms', iou_threshold=0)
     assert not any(map(is_ours, stock.model.modules())) and gamma_of(ours.model) == 0.3
-    assert 'predict' in vars(stock.model)
+    assert 'asap_two_scale' in vars(stock.model)
 
 
 def test_a_class_built_on_ours_is_no_baseline(monkeypatch):

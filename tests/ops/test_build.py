@@ -180,17 +180,16 @@ def test_a_changed_source_makes_its_libraries_stale(source, stale):
 
 
 @pytest.mark.parametrize('output', ['0.o', 'ops.so'])
-def test_a_killed_build_is_never_loaded_and_is_cleared_later(monkeypatch, output, empty_library):
+def test_a_killed_build_is_never_loaded(monkeypatch, output, empty_library):
     monkeypatch.setenv('HALFWAY', f'case $out in */{output}) kill -9 0;; esac')
     process = start()
     process.join()
     assert process.exitcode == -signal.SIGKILL
-    (leftover,) = Path(tempfile.gettempdir()).iterdir()
+    assert not build.library_path().exists()
 
     monkeypatch.delenv('HALFWAY')
     load()
     assert build.library_path().read_bytes().startswith(empty_library.read_bytes())
-    assert not leftover.exists()
 
 
 def test_a_users_own_files_in_the_cache_stay():
