@@ -127,7 +127,8 @@ def survey(name: str) -> Entry | None:
         return Entry(name, failure=textwrap.shorten(cause, 130))
     stock = stock_roi_parts(model)
     heads, roi_parts = [], []
-    for outcome in map(Outcome.of, accelerate_stages(model)):
+    rows = (row for row in accelerate_stages(model) if row.stage != 'attention')  # no head
+    for outcome in map(Outcome.of, rows):
         if outcome.path not in stock:
             heads.append(outcome)
         else:

@@ -1,6 +1,7 @@
 """Tensors in, tensors out. These ops import neither mmdet nor mmengine."""
 
 from . import detections, layers, maxpool  # noqa: F401 (declares them before the library loads)
+from .attention import deformable_attention
 from .greedy import batched_nms, multiclass_nms, nms, soft_nms
 from .masks import paste_masks, paste_masks_rle
 from .pooling import roi_align
@@ -14,6 +15,7 @@ __all__ = [
     'Selection',
     'asap_nms',
     'batched_nms',
+    'deformable_attention',
     'multiclass_nms',
     'neighbor_table',
     'nms',

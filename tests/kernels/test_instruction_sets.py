@@ -16,6 +16,7 @@ from tests.kernels.fuzzing import KERNELS, NATIVE, SETS
 from tests.ops import inputs
 
 PROPERTIES = [
+    'tests/ops/test_attention.py',
     'tests/ops/test_checksum.py::test_it_equals_the_reference',
     'tests/ops/test_layers.py',
     'tests/ops/test_proposals.py',

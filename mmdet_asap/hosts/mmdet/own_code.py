@@ -108,10 +108,12 @@ def _with_ours(method: Any) -> Callable[..., Any] | None:
         for name, (ours, stock) in _OURS.items()
         if name in method.__code__.co_names and names.get(name) is stock
     }
-    if not swaps:
-        return None
-    copy = FunctionType(
-        method.__code__, {**names, **swaps}, None, method.__defaults__, method.__closure__
-    )
-    copy.__kwdefaults__ = method.__kwdefaults__
-    return functools.update_wrapper(copy, method)
+    return with_globals(method, **swaps) if swaps else None
+
+
+def with_globals(function: Any, **swaps: Any) -> Callable[..., Any]:
+    """Returns a copy of `function` that finds other objects under these global names."""
+    names = {**function.__globals__, **swaps}
+    copy = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(copy, function)

@@ -14,6 +14,7 @@ from ...stages import read_rule
 from ..stage import check_stock_methods, has_stock_methods
 from ..swap import stock_class, swapped_class
 from ..table import Choice, Part, Row, entry_of, joined, replace, stage_part, swapping, without_row
+from .attention import AttentionMixin
 from .dense_heads import DenseHeadMixin, GFLMixin, TOODMixin, YOLOXMixin
 from .extra_options import check_extra_options, is_our_nms, needs_our_code, refuse_merge
 from .mmcv_ops import guard_of
@@ -66,6 +67,8 @@ def stage_parts(model: nn.Module) -> Iterator[Part]:
             yield without_row(module, guard)
         if isinstance(module, FCNMaskHead):
             yield stage_part(path, module, MaskHeadMixin, cfg)
+        elif isinstance(module, AttentionMixin.replaces):
+            yield stage_part(path, module, AttentionMixin)
         elif isinstance(module, BaseRoIExtractor):
             yield _extractor_part(path, module)
         elif entry := entry_of(module, HEADS):
