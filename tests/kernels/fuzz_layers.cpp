@@ -1,4 +1,5 @@
 // Checks Winograd against a plain loop, and quantisation against its error bound, on seeded sizes.
+// Deformable attention gets hostile points.
 // Fused multiply-adds differ between instruction sets, so Winograd's digest is its number of values.
 #include <cmath>
 #include <cstdio>
@@ -6,6 +7,7 @@
 #include <random>
 #include <vector>
 
+#include "cpu/deformable_attention.h"
 #include "cpu/quantize.h"
 #include "cpu/winograd.h"
 
@@ -77,11 +79,32 @@ uint64_t check_quantize(uint64_t digest) {
   return digest;
 }
 
+uint64_t check_attention(uint64_t digest) {
+  const int64_t heads = 1 + engine() % 3, channels = 1 + engine() % 50, points = 1 + engine() % 5;
+  const int64_t shapes[] = {int64_t(engine() % 6), int64_t(engine() % 6), 1, int64_t(engine() % 4)};
+  const int64_t cells = shapes[0] * shapes[1] + shapes[3], queries = 3;
+  const auto values = noise(2 * cells * heads * channels);
+  const auto weights = noise(2 * queries * heads * 2 * points);
+  auto locations = noise(2 * weights.size());
+  const float hostile[] = {NAN, INFINITY, -INFINITY, 3e38f, -3e9f, 0, 1};
+  for (float& at : locations) at = engine() % 5 ? at * 0.7f + 0.5f : hostile[engine() % 7];
+  vector<float> out(2 * queries * heads * channels, NAN);
+  deformable_attention({values.data(), shapes, locations.data(), weights.data(), out.data(), cells,
+                        queries, heads, channels, 2, points, false},
+                       0, 2 * queries);
+  for (float sum : out) {
+    expect(std::abs(sum) <= 2 * points, "a hostile point harmed the sum");
+    digest = digest * 1099511628211u + int64_t(sum * (1 << 24));
+  }
+  return digest;
+}
+
 }  // namespace
 
 int main() {
-  unsigned long long values = 0, digest = 0;
+  unsigned long long values = 0, digest = 0, sums = 0;
   for (int round = 0; round < 60; ++round) values += check_winograd();
   for (int round = 0; round < 2000; ++round) digest = check_quantize(digest);
-  printf("winograd %llu\nquantize %llx\n", values, digest);
+  for (int round = 0; round < 500; ++round) sums = check_attention(sums);
+  printf("winograd %llu\nquantize %llx\nattention %llx\n", values, digest, sums);
 }

@@ -11,13 +11,15 @@ NATIVE = SETS.index(toolchain.instruction_set())
 KERNELS = sorted(build.SOURCES.glob('cpu/*.cpp'))
 _POOLING = [path for path in KERNELS if path.stem.startswith('roi_')]
 _MASKS = [path for path in KERNELS if path.stem == 'paste_masks']
-_LAYERS = [path for path in KERNELS if path.stem in ('winograd', 'quantize')]
+_LAYERS = [
+    path for path in KERNELS if path.stem in ('winograd', 'quantize', 'deformable_attention')
+]
 # For each fuzzer, the kernels that it links with, and the number of digests that it prints.
 FUZZERS = {
     'fuzz': ([path for path in KERNELS if path not in _POOLING + _MASKS + _LAYERS], 9),
     'fuzz_roi_align': (_POOLING, 1),
     'fuzz_paste_masks': (_MASKS, 2),
-    'fuzz_layers': (_LAYERS, 2),
+    'fuzz_layers': (_LAYERS, 3),
 }
 
 

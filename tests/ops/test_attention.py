@@ -31,7 +31,10 @@ def case(heads=2, channels=32, points=4, queries=300, shapes=SHAPES):
 @pytest.mark.parametrize('sizes', [(8, 32, 4), (1, 1, 1), (3, 21, 5), (2, 55, 3)])
 def test_it_equals_the_reference(sizes, dtype):
     value, *rest = case(*sizes)
-    found, expected = deformable_attention(value.to(dtype), *rest), reference(value.to(dtype), *rest)
+    found, expected = (
+        deformable_attention(value.to(dtype), *rest),
+        reference(value.to(dtype), *rest),
+    )
     assert found.dtype == dtype
     rounding = 2**-8 if dtype == torch.bfloat16 else 0
     torch.testing.assert_close(found.double(), expected, atol=2e-5, rtol=rounding)
@@ -49,7 +52,10 @@ def test_a_point_that_is_outside_or_not_finite_adds_nothing(where):
 
 def test_threads_and_layouts_change_no_bit():
     value, shapes, locations, weights = case()
-    expected, before = deformable_attention(value, shapes, locations, weights), torch.get_num_threads()
+    expected, before = (
+        deformable_attention(value, shapes, locations, weights),
+        torch.get_num_threads(),
+    )
     turned = value.transpose(0, 1).contiguous().transpose(0, 1)
     try:
         for threads in (1, 3):
