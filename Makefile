@@ -4,7 +4,7 @@
 # make setup   only install, which the others do first, once
 #
 # make test-old-stack, make test-onedl    run the tests on another stack, kept in .stacks
-# make test-hosts                         test on Detectron2 and torchvision; `make test` does a part
+# make test-hosts                         test on Detectron2 and torchvision, as `make test` does
 # make test-clang, make test-aarch64      test the CPU kernels as another compiler builds them
 #
 # TORCH_INDEX chooses torch's build at the first run: see docs/install.md.
@@ -12,8 +12,6 @@
 PYTHON ?= $(shell command -v python3.11 || echo python3)
 TORCH_INDEX ?=
 TORCH := $(shell grep -o 'torch==[0-9.]*' setup.cfg)
-# The part of `make test-hosts` that `make test` has time for.
-HOST_TESTS := each_model_gives_stock_results or test_released
 RUN := .venv/bin/python -m
 CONDA_CREATE = rm -rf $(@D) && \
 	micromamba create --yes --prefix '$(CURDIR)/$(@D)' --override-channels --channel conda-forge
@@ -39,7 +37,7 @@ test: setup
 	OMP_WAIT_POLICY=passive $(RUN) pytest -n 2 --dist loadfile $(ARGS)
 ifeq ($(ARGS),)
 	@if command -v micromamba > /dev/null; then \
-		$(MAKE) --no-print-directory test-hosts ARGS='-k "$(HOST_TESTS)"'; \
+		$(MAKE) --no-print-directory test-hosts; \
 	else echo 'Not tested: Detectron2 and torchvision. `make test-hosts` needs micromamba.'; fi
 endif
 
