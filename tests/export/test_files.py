@@ -212,8 +212,10 @@ def test_a_file_with_the_classes_in_another_order_is_not_scored(padded):
 def test_the_benchmark_times_files_beside_the_model(padded):
     files = '--exported', padded.path('.pt2'), padded.path('.onnx')
     flags = '--checkpoint', padded.weights, '--max-iter', 1, '--num-warmup', 0
+    flags += '--cfg-options', 'model.network=fp32'
     tables = benchmark('fps', Path('out'), padded.config, *flags, *files)['tables']
-    stock, _, *rows = tables['exported']['rows']
+    stock, _, packed, *rows = tables['exported']['rows']
+    assert packed['model'] == "network='fp32'" and packed['agreement'] == 100
     assert [row['model'] for row in rows[:2]] == ['model.pt2, torch', 'model.onnx, ONNX Runtime']
     for row in rows:
         assert row['agreement'] == 100 > stock['agreement'] and 0 < row['outside_layers'] < 100

@@ -9,6 +9,7 @@ import mmcv
 import numpy as np
 import torch
 
+import mmdet_asap
 from mmdet_asap.analysis import configs, detectors
 from mmdet_asap.analysis.choices import choose
 from mmdet_asap.analysis.exported import rows_of
@@ -52,7 +53,11 @@ def run(inputs: Inputs, report: Report, schedule: Schedule, files: Sequence[str]
     report.protect([*detectors.files_read(choice, stock.dataset), *files])
     stock.name, ours.name = 'stock', 'accelerated'
     models = [timed(stock, inputs.device), timed(ours, inputs.device)]
-    notes = configs.unmeasured(choice.cfg, 'fp16', 'network')
+    if network := configs.option(choice.cfg, 'network'):
+        packed = ours.copy(f'network={network!r}')
+        mmdet_asap.accelerate(packed.model, network=network)
+        models.append(timed(packed, inputs.device))
+    notes = configs.unmeasured(choice.cfg, 'fp16')
     shares, versions = {}, peers.installed()
 
     def picture(index: int) -> np.ndarray:
