@@ -22,7 +22,8 @@ from .tensors import large_zeros, met_nan
 _FLAGS = {'avx512_vnni', 'avx_vnni', 'amx_int8'}
 # Quantising costs two passes over a map, so each value must feed this many products.
 _LEAST_PRODUCTS = 128
-_LEAST_CHANNELS = 64
+# Narrower layers wait for memory, so they gain little. They also add most to the error.
+_LEAST_CHANNELS = 128
 
 
 @functools.cache

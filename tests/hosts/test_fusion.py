@@ -142,6 +142,7 @@ def test_a_model_of_another_type_keeps_it(dtype):
     assert not compare(stock.to(dtype), fast.to(dtype), x.to(dtype), precision).inputs('_norm')
 
 
+@pytest.mark.skipif(torch.__version__ < '2.4', reason='its meta device lacks the foreach ops')
 @torch.no_grad()
 def test_on_a_device_a_resnet_takes_fewer_ops_than_stock():
     counts = []

@@ -19,16 +19,16 @@ needs_int8 = pytest.mark.skipif(not int8.has_int8('cpu'), reason='this CPU or to
 
 def block(activation='ReLU', **options):
     options = dict(dict(kernel_size=3, padding=1, norm_cfg=BN), **options)
-    return ConvModule(65, 130, act_cfg=dict(type=activation), **options)
+    return ConvModule(129, 130, act_cfg=dict(type=activation), **options)
 
 
 LAYERS = {
     **{name: lambda name=name: block(name) for name in ('ReLU', 'ReLU6', 'LeakyReLU', 'Swish')},
     'strided and dilated': lambda: block(stride=2, dilation=2),
     'pointwise': lambda: block(kernel_size=1, padding=0),
-    'strided pointwise': lambda: ConvModule(65, 600, 1, stride=2, act_cfg=dict(type='HSwish')),
+    'strided pointwise': lambda: ConvModule(129, 600, 1, stride=2, act_cfg=dict(type='HSwish')),
     'group norm': lambda: block(norm_cfg=GN),
-    'residual': lambda: ResNet(**dict(RESNET, base_channels=64, in_channels=65)),
+    'residual': lambda: ResNet(**dict(RESNET, base_channels=64, in_channels=129)),
 }
 
 
@@ -52,14 +52,14 @@ def assert_near(stock, fast, x, op='onednn.q'):
 def test_convolutions_are_near_stocks(name, is_large, monkeypatch):
     monkeypatch.setattr(tensors, '_LARGE', 1 if is_large else tensors._LARGE)
     models = pair(LAYERS[name](), 'int8')
-    for x in torch.randn(2, 65, 13, 18), torch.rand(1, 65, 9, 7):  # the second has no zero point
+    for x in torch.randn(2, 129, 13, 18), torch.rand(1, 129, 9, 7):  # the second has no zero point
         assert_near(*models, x)
 
 
 @needs_int8
 def test_a_pyramid_adds_onto_its_upsampled_levels():
-    maps = [torch.randn(2, 64, 8, 10), torch.rand(2, 96, 4, 5)]
-    assert_near(*pair(FPN([64, 96], 128, 3), 'int8'), maps, 'qlinear_pointwise.binary')
+    maps = [torch.randn(2, 128, 8, 10), torch.rand(2, 160, 4, 5)]
+    assert_near(*pair(FPN([128, 160], 128, 3), 'int8'), maps, 'qlinear_pointwise.binary')
 
 
 @needs_int8
@@ -67,7 +67,7 @@ def test_a_pyramid_adds_onto_its_upsampled_levels():
 def test_no_result_depends_on_the_rest_of_the_batch():
     chain = nn.Sequential(block(), nn.Flatten(), nn.Linear(130 * 4, 128), nn.Linear(128, 128))
     stock, fast = pair(chain, 'int8')
-    x = torch.randn(3, 65, 2, 2) * torch.tensor([1, 100, 0.01]).view(3, 1, 1, 1)
+    x = torch.randn(3, 129, 2, 2) * torch.tensor([1, 100, 0.01]).view(3, 1, 1, 1)
     assert_near(stock, fast, x, 'qlinear')
     torch.testing.assert_close(fast(x), torch.cat([fast(own[None]) for own in x]))
     assert fast(x[:0]).shape == (0, 128)
@@ -77,7 +77,7 @@ def test_no_result_depends_on_the_rest_of_the_batch():
 @torch.no_grad()
 def test_nan_stays_nan():
     stock, fast = pair(nn.Sequential(block(), nn.Conv2d(130, 130, 1), nn.ReLU()), 'int8')
-    x = torch.randn(2, 65, 8, 8)
+    x = torch.randn(2, 129, 8, 8)
     x[0, 0, 0, 0] = torch.nan
     assert stock(x).isnan().any() and fast(x).isnan().equal(stock(x).isnan())
 
@@ -85,7 +85,7 @@ def test_nan_stays_nan():
 @needs_int8
 @torch.no_grad()
 def test_layers_that_would_gain_nothing_stay_exact():
-    narrow = nn.Conv2d(3, 64, 3), nn.Conv2d(64, 64, 3, groups=64), nn.Conv2d(64, 32, 1)
+    narrow = nn.Conv2d(3, 128, 3), nn.Conv2d(128, 128, 3, groups=128), nn.Conv2d(128, 32, 1)
     (stock, fast), x = pair(nn.Sequential(*narrow), 'int8'), torch.randn(1, 3, 8, 8)
     torch.testing.assert_close(fast(x), stock(x))
 
