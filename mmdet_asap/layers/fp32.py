@@ -76,7 +76,11 @@ class PackedConv:
 
     def __init__(self, layer: ConvNormAct, dtype: torch.dtype) -> None:
         self.layer, self.dtype = layer, dtype
-        self.operands: tuple | None = None  # the packed weight, the bias and the geometry
+        self.packs: dict[Any, tuple] = {}  # the op's weights, by `suits_packing`
+        self.packed_for: torch.Size | None = None
+        # For another size of map oneDNN may reorder the weights. That is quick from blocks of a
+        # power of two or from no blocks, but a hundred times slower from blocks of 48 channels.
+        self.reorders_quickly = (len(layer.weight) // layer.geometry.groups).bit_count() == 1
         self.activation = layer.activation.name, list(layer.activation.scalars), ''
         # The op that adds onto a map has no other activations.
         self.can_add = layer.activation.name in ('none', 'relu')
@@ -88,7 +92,8 @@ class PackedConv:
             weight, bias = folded(self.layer, self.dtype)
             y = F.conv2d(x, weight, bias, *self.layer.geometry)
             return finish(y, shortcut, self.layer.activation.call)
-        operands = self.operands or self._pack(x)
+        suits = self.suits_packing(x)
+        operands = self.packs.get(suits) or self._pack(x, suits)
         convolve = torch.ops.mkldnn._convolution_pointwise.default
         if shortcut is None:
             # These ops have no `out`, so the way to choose their memory is to add onto zeros.
@@ -102,13 +107,23 @@ class PackedConv:
         y = convolve(x, *operands, 'none', [], '')
         return finish(y, shortcut, self.layer.activation.call)
 
-    def _pack(self, x: Tensor) -> tuple:
+    def suits_packing(self, x: Tensor) -> bool:
+        """Tells whether this map should get the packed weights, and not plain ones."""
+        if self.packed_for is None:
+            self.packed_for = x.shape
+        return self.reorders_quickly or x.shape == self.packed_for
+
+    def _pack(self, x: Tensor, in_blocks: bool) -> tuple:
+        """Returns the weight, the bias and the geometry."""
         weight, bias = folded(self.layer, self.dtype)
         stride, padding, dilation, groups = self.layer.geometry
         geometry = padding, stride, dilation, groups
-        packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, x.shape)
-        self.operands = packed, bias, *geometry
-        return self.operands
+        if in_blocks:
+            weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, x.shape)
+        else:
+            weight = weight.contiguous(memory_format=torch.channels_last)
+        self.packs[in_blocks] = weight, bias, *geometry
+        return self.packs[in_blocks]
 
     def shape(self, x: Tensor) -> tuple[int, int, int, int]:
         """Returns the shape of the result."""

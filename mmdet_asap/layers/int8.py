@@ -66,8 +66,6 @@ class Int8Conv(PackedConv):
     def __init__(self, layer: ConvNormAct) -> None:
         super().__init__(layer, torch.float32)
         self.is_product = layer.weight.shape[2:] == (1, 1) and layer.geometry.padding == (0, 0)
-        # oneDNN packs a convolution's weights in another way for maps with negative values.
-        self.packs: dict[bool, tuple] = {}
 
     def __call__(self, x: Tensor, shortcut: Tensor | None = None, inplace: bool = False) -> Tensor:
         if not is_usual(x):
@@ -111,12 +109,16 @@ class Int8Conv(PackedConv):
 
     def _packed(self, x: Tensor, zero_point: int) -> tuple:
         """Returns the weight, its scales and zero points, and the bias."""
-        key = bool(zero_point) and not self.is_product
+        # oneDNN packs a convolution's weights in another way for maps with negative values.
+        in_blocks = self.is_product or self.suits_packing(x)
+        key = in_blocks, bool(zero_point) and in_blocks and not self.is_product
         if key not in self.packs:
             weight, bias = folded(self.layer, self.dtype)
             weight, scales = _quantized(weight)
             if self.is_product:
                 packed = torch.ops.onednn.qlinear_prepack(weight.flatten(1), x.flatten(0, 2).shape)
+            elif not in_blocks:
+                packed = weight.to_mkldnn()
             else:
                 geometry = *self.layer.geometry, x.permute(0, 3, 1, 2).shape
                 packed = torch.ops.onednn.qconv_prepack(weight, scales, 1.0, zero_point, *geometry)

@@ -208,6 +208,14 @@ def test_yoloxs_stem_is_stocks(precision):
     assert not calls.inputs('cat')
 
 
+@pytest.mark.parametrize('precision', PRECISIONS)
+def test_weights_that_reorder_slowly_are_packed_for_one_size_only(precision):
+    models = pair(nn.Sequential(nn.Conv2d(3, 48, 3), nn.Conv2d(48, 64, 1)), precision)
+    for side, packed in (9, [True, True]), (5, [False, True]), (9, [True, True]):
+        calls = compare(*models, torch.randn(1, 3, side, side), precision).calls
+        assert [given[1].is_mkldnn for op, given in calls if 'pointwise' in op] == packed
+
+
 def test_a_slice_of_a_packed_chain_runs():
     stock, fast = pair(chain(nn.BatchNorm2d(6), nn.ReLU()))
     compare(stock[:2].eval(), fast[:2].eval(), torch.randn(1, 3, 4, 4))
