@@ -27,6 +27,7 @@ from ..layers.tensors import (
     autocast_type,
     contiguous,
     map_floats,
+    reusing_memory,
     weight_of,
     without_bf16,
 )
@@ -116,7 +117,8 @@ def detector_call(
 def _calling(call: _Call) -> Iterator[None]:
     token = _call.set(call)
     try:
-        yield
+        with reusing_memory():
+            yield
     finally:
         _call.reset(token)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ from torch.nn.utils import fuse_conv_bn_weights
 from ..ops.layers import WinogradWeights, winograd, winograd_weights
 from ..ops.runtime.toolchain import instruction_set
 from .backend import Backend, Conv, ConvNormAct, finish
-from .tensors import large_zeros, met_nan
+from .tensors import large_map, met_nan
 
 _LARGE_WEIGHT = 1 << 19  # values. MKL is as fast as oneDNN on smaller linear layers.
 
@@ -97,7 +98,7 @@ class PackedConv:
         convolve = torch.ops.mkldnn._convolution_pointwise.default
         if shortcut is None:
             # These ops have no `out`, so the way to choose their memory is to add onto zeros.
-            zeros = large_zeros(self.shape(x), self.dtype) if self.can_add else None
+            zeros = large_map(self.shape(x), self.dtype, zeroed=True) if self.can_add else None
             if zeros is None:
                 return convolve(x, *operands, *self.activation)
             return self._add_onto(zeros, x, operands)
@@ -164,9 +165,7 @@ class WinogradConv(PackedConv):
             self.weights = winograd_weights(*folded(self.layer, self.dtype))
         if shortcut is not None:
             shortcut = shortcut.float().contiguous(memory_format=torch.channels_last)
-        out = (
-            shortcut if inplace and shortcut is not None else large_zeros(self.shape(x), self.dtype)
-        )
+        out = shortcut if inplace and shortcut is not None else large_map(self.shape(x), self.dtype)
         return winograd(x.float(), self.weights, *self.layer.activation[:2], shortcut, out)
 
 

@@ -17,7 +17,7 @@ from ..ops.layers import quantize
 from .backend import Conv, ConvNormAct, finish
 from .bf16 import cpu_flags
 from .fp32 import OneDNN, PackedConv, folded, is_usual
-from .tensors import large_zeros, met_nan
+from .tensors import large_map, met_nan
 
 _FLAGS = {'avx512_vnni', 'avx_vnni', 'amx_int8'}
 # Quantising costs two passes over a map, so each value must feed this many products.
@@ -80,9 +80,9 @@ class Int8Conv(PackedConv):
         pictures = list(zip(maps, scales.tolist(), zero_points.tolist(), strict=True))
         name, scalars, activation = self.layer.activation
         if self.is_product and self.can_add and (shortcut is None or inplace):
-            onto = large_zeros(self.shape(x), self.dtype) if shortcut is None else shortcut.float()
+            onto = large_map(self.shape(x), self.dtype, True) if shortcut is None else shortcut
             if onto is not None:
-                onto = onto.contiguous(memory_format=torch.channels_last)
+                onto = onto.float().contiguous(memory_format=torch.channels_last)
                 for picture, own in zip(pictures, onto.permute(0, 2, 3, 1), strict=True):
                     self._add_onto_rows(own.flatten(0, 1), *picture)
                 return onto

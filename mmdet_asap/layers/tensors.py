@@ -3,7 +3,9 @@
 import contextlib
 import math
 import mmap
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,6 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 _LARGE = 20 << 20  # bytes. malloc mostly reuses smaller blocks.
 _IN_CACHE = 1 << 17  # values that a transposition moves at a time
+_idle: ContextVar[deque[mmap.mmap] | None] = ContextVar('idle', default=None)
 
 # Whether this call of a part has met NaN or infinity. oneDNN's fused ReLU would turn NaN into 0,
 # and Winograd would spread it, so the convolutions that follow then run in plain torch.
@@ -53,22 +56,46 @@ def contiguous(x: Tensor, dtype: torch.dtype) -> Tensor:
     return result
 
 
-def large_zeros(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = True) -> Any:
-    """Returns CPU zeros on huge pages, or None for a size at which ordinary memory is as good.
+@contextlib.contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Lets the large maps of one call take each other's memory. None is kept afterwards."""
+    token = _idle.set(deque(maxlen=4))  # as many as an FPN holds at once
+    try:
+        yield
+    finally:
+        _idle.reset(token)
+
+
+def large_map(
+    shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False, channels_last: bool = True
+) -> Any:
+    """Returns a CPU tensor on huge pages, or None for a size at which ordinary memory is as good.
 
     malloc takes each large block fresh from the kernel, and faults on its small pages can cost
-    more than the convolution that fills it. The block is freed with the tensor.
+    more than the convolution that fills it.
     """
-    size = math.prod(shape) * dtype.itemsize
-    if size < _LARGE or not hasattr(mmap, 'MADV_HUGEPAGE'):
+    count = math.prod(shape)
+    if count * dtype.itemsize < _LARGE or not hasattr(mmap, 'MADV_HUGEPAGE'):
         return None
-    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # a kernel without huge pages
-        block.madvise(mmap.MADV_HUGEPAGE)
-    zeros, (batch, channels, *sides) = torch.frombuffer(block, dtype=dtype), shape
-    return (
-        zeros.view(batch, *sides, channels).movedim(-1, 1) if channels_last else zeros.view(shape)
-    )
+    idle = _idle.get()
+    block = idle.pop() if idle else None
+    if is_new := block is None or len(block) < count * dtype.itemsize:
+        block = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            block.madvise(mmap.MADV_HUGEPAGE)
+    assert block is not None
+    view = memoryview(block)  # it lives as long as any tensor on it
+    if idle is not None:
+        weakref.finalize(view, _give_back, weakref.ref(idle), block).atexit = False
+    flat, (batch, channels, *sides) = torch.frombuffer(view, dtype=dtype, count=count), shape
+    if zeroed and not is_new:
+        flat.zero_()
+    return flat.view(batch, *sides, channels).movedim(-1, 1) if channels_last else flat.view(shape)
+
+
+def _give_back(owner: weakref.ref, block: mmap.mmap) -> None:
+    if (idle := owner()) is not None:
+        idle.append(block)
 
 
 def autocast_type(device: torch.device) -> torch.dtype | None:

@@ -216,6 +216,22 @@ def test_weights_that_reorder_slowly_are_packed_for_one_size_only(precision):
         assert [given[1].is_mkldnn for op, given in calls if 'pointwise' in op] == packed
 
 
+def test_a_call_uses_large_memory_again_only_after_its_last_view(monkeypatch):
+    def large(**options):
+        return tensors.large_map((1, 2, 4, 4), torch.float32, **options)
+
+    monkeypatch.setattr(tensors, '_LARGE', 1)
+    with tensors.reusing_memory():
+        first = large().fill_(1)
+        address, row = first.data_ptr(), first[0, 1]
+        del first
+        second = large().fill_(2)
+        assert second.data_ptr() != address and (row == 1).all()
+        del row
+        third = large(zeroed=True)
+        assert third.data_ptr() == address and not third.any()
+
+
 def test_a_slice_of_a_packed_chain_runs():
     stock, fast = pair(chain(nn.BatchNorm2d(6), nn.ReLU()))
     compare(stock[:2].eval(), fast[:2].eval(), torch.randn(1, 3, 4, 4))

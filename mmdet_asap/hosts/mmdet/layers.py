@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from ...layers.blocks import FUSERS, Residual, chain, has_stock_module
 from ...layers.packing import LayerTable, Packer, runs_as
-from ...layers.tensors import large_zeros, weight_of
+from ...layers.tensors import large_map, weight_of
 from ..layers import PackedLayers, RawOutputs, detector_call, layer_parts, runs_library_code
 from ..stage import has_stock_methods
 from ..swap import Rank, mixin, stock_class
@@ -146,7 +146,7 @@ def _fpn(fpn: Any, packer: Packer) -> Forward:
 def _upsampled(coarse: Tensor, size: Sequence[int]) -> Tensor:
     batch, channels, height, width = coarse.shape
     is_double = coarse.is_cpu and size == (2 * height, 2 * width)
-    fine = large_zeros((batch, channels, *size), coarse.dtype) if is_double else None
+    fine = large_map((batch, channels, *size), coarse.dtype) if is_double else None
     if fine is None:
         return F.interpolate(coarse, size=size)
     fine.view(batch, channels, height, 2, width, 2).copy_(coarse[:, :, :, None, :, None])

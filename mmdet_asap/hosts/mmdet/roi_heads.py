@@ -10,7 +10,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from ...errors import InputError, Unsupported
-from ...layers.tensors import large_zeros
+from ...layers.tensors import large_map
 from ...ops.arguments import as_limit, check_fraction, check_positive
 from ...ops.by_class import read_threshold
 from ...ops.runtime.dispatch import can_read
@@ -101,7 +101,7 @@ def _room(finest: Tensor, rois: Tensor, settings: PoolingSettings) -> Tensor | N
     if is_recorded() or not can_read(rois) or finest.dtype == torch.float16:
         return None
     shape = len(rois), finest.shape[1], *settings.output_size
-    return large_zeros(shape, finest.dtype, channels_last=False)
+    return large_map(shape, finest.dtype, channels_last=False)
 
 
 def _check_kind(layer: Any) -> None:
