@@ -104,7 +104,7 @@ class Int8Conv(PackedConv):
     def _add_onto_rows(self, rows: Tensor, x: Tensor, scale: float, zero_point: int) -> None:
         *weight, bias = self._packed(x, zero_point)
         operands = x.flatten(0, 2), scale, zero_point, *weight, rows, bias
-        rest = 1.0, 0, self.dtype, 1.0, 0, 'sum', 1.0, self.layer.activation.name, [], ''
+        rest: tuple = 1.0, 0, self.dtype, 1.0, 0, 'sum', 1.0, self.layer.activation.name, [], ''
         torch.ops.onednn.qlinear_pointwise.binary(*operands, *rest)
 
     def _packed(self, x: Tensor, zero_point: int) -> tuple:
@@ -142,7 +142,7 @@ class Int8Linear:
             self.pack = (packed, own, zeros), weight.sum(1) * own
         operands, sums = self.pack
         # The op takes one scale and zero point for all rows, so each row's own follow it.
-        rest = None, 1.0, 0, torch.float32, 'none', [], ''
+        rest: tuple = None, 1.0, 0, torch.float32, 'none', [], ''
         y = torch.ops.onednn.qlinear_pointwise.default(values, 1.0, 0, *operands, *rest)
         y = y.addr_(zero_points.float(), sums, alpha=-1).mul_(scales[:, None])
         return (y if self.bias is None else y.add_(self.bias)).view(*input.shape[:-1], -1)

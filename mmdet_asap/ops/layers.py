@@ -94,8 +94,9 @@ def checksum(tensors: Sequence[Tensor]) -> int:
 
 
 def _fake_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    per_row = (x.new_empty(x.shape[0], dtype=dtype) for dtype in (torch.float32, torch.int32))
-    return x.new_empty(x.shape, dtype=torch.uint8), *per_row
+    scales = x.new_empty(x.shape[0], dtype=torch.float32)
+    zero_points = x.new_empty(x.shape[0], dtype=torch.int32)
+    return x.new_empty(x.shape, dtype=torch.uint8), scales, zero_points
 
 
 def _fake_winograd(**arguments: Any) -> None:

@@ -32,8 +32,8 @@ class AttentionMixin(MMDetMixin):
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         weight = next(self.parameters(), None)
         # Autocast would round the coordinates, which the guard beneath this mixin prevents.
-        suits = weight is not None and weight.is_cpu and weight.dtype == torch.float32
-        if suits and not (torch.is_grad_enabled() or is_recorded() or autocast_type(weight.device)):
-            if self.settings_or_warning(None):
+        if weight is not None and weight.is_cpu and weight.dtype == torch.float32:
+            stock = torch.is_grad_enabled() or is_recorded() or autocast_type(weight.device)
+            if not stock and self.settings_or_warning(None):
                 return _forward(self, *args, **kwargs)
         return super().forward(*args, **kwargs)  # type: ignore[misc]
