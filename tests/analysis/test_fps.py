@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import signal
 from pathlib import Path
@@ -69,7 +68,8 @@ def test_a_stopped_run_keeps_the_images_that_all_finished(tmp_path, monkeypatch)
     def stopped(rival, index):
         order.append(rival.name[0])
         if len(order) == 6:
-            os.kill(os.getpid(), signal.SIGTERM)
+            assert callable(signal.getsignal(signal.SIGTERM))  # or the signal would end pytest
+            signal.raise_signal(signal.SIGTERM)
         return run(rival, index)
 
     monkeypatch.setattr(TimedDetector, 'run', stopped)
