@@ -7,7 +7,7 @@ import torch
 from mmcv.ops import MultiScaleDeformableAttention
 from mmengine.utils import deprecated_api_warning
 
-from ...layers.tensors import autocast_type
+from ...layers.tensors import autocast_type, weight_of
 from ...ops import deformable_attention
 from ..stage import is_recorded
 from ..swap import mixin
@@ -30,7 +30,7 @@ class AttentionMixin(MMDetMixin):
         return True  # the op has none
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        weight = next(self.parameters(), None)
+        weight = weight_of(self)
         # Autocast would round the coordinates, which the guard beneath this mixin prevents.
         if weight is not None and weight.is_cpu and weight.dtype == torch.float32:
             stock = torch.is_grad_enabled() or is_recorded() or autocast_type(weight.device)
