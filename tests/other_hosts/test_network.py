@@ -82,7 +82,11 @@ def test_int8_gives_nearly_stocks_maps(name, monkeypatch):
     assert 'mmdet_asap::quantize' in ops.names
     for key, exact in stock(name).backbone(image).items():
         assert 0 < (maps[key] - exact).norm() < 0.05 * exact.norm()
-    for found, expected in zip(predict(model), stock_results(name), strict=True):
+    plain = stock(name)
+    if name == 'd2_mask_fpn':  # Among 60 proposals, any rounding changes which ones are kept.
+        for rpn in model.proposal_generator, plain.proposal_generator:
+            rpn.pre_nms_topk[False] = rpn.post_nms_topk[False] = 1000  # Detectron2's default
+    for found, expected in zip(predict(model), predict(plain), strict=True):
         assert found['scores'].mean() == pytest.approx(expected['scores'].mean(), abs=0.03)
 
 
