@@ -36,7 +36,6 @@ from rich.progress import track
 from torch import nn
 
 from mmdet_asap import accelerate, explain
-from mmdet_asap.analysis.roi_parity import gives_stock_results
 from mmdet_asap.engine.configs import sections
 from mmdet_asap.errors import InputError
 from mmdet_asap.files import check_output, refuse_foreign, replacing
@@ -44,6 +43,7 @@ from mmdet_asap.hosts.mmdet.table import accelerate_stages, with_test_cfg
 from mmdet_asap.hosts.swap import stock_class
 from mmdet_asap.hosts.table import Row
 from mmdet_asap.layers.tensors import floats
+from mmdet_asap.measure.roi_parity import gives_stock_results
 
 STOCK = Path(mmdet.__file__).parent / '.mim'
 IMAGE_SIZE = (384, 384)  # the least that every neck and head takes

@@ -10,8 +10,8 @@ from mmdet_asap.errors import InputError
 from mmdet_asap.stack import packages
 
 if TYPE_CHECKING:
-    from mmdet_asap.analysis.inputs import Inputs
-    from mmdet_asap.analysis.report import Report
+    from mmdet_asap.measure.inputs import Inputs
+    from mmdet_asap.measure.report import Report
 
 _COMMANDS = {
     'fps': 'FPS, mAP and time per stage of several configs, or of one step by step',
@@ -28,10 +28,10 @@ def main(argv: Sequence[str]) -> None:
 
     packages.require_frameworks(['torch'])
 
-    from mmdet_asap.analysis import machine, timing
-    from mmdet_asap.analysis.hosts import host_of, literal_options
-    from mmdet_asap.analysis.inputs import Inputs
-    from mmdet_asap.analysis.report import Report
+    from mmdet_asap.measure import machine, timing
+    from mmdet_asap.measure.hosts import host_of, literal_options
+    from mmdet_asap.measure.inputs import Inputs
+    from mmdet_asap.measure.report import Report
 
     host = _other_host(args, map(host_of, args.configs))
     if not host:
@@ -82,8 +82,8 @@ def _other_host(args: argparse.Namespace, hosts: Iterable[str | None]) -> str | 
 def _run_other_host(
     host: str, args: argparse.Namespace, inputs: 'Inputs', report: 'Report'
 ) -> None:
-    from mmdet_asap.analysis.fps import other_hosts
-    from mmdet_asap.analysis.fps.table import Schedule
+    from mmdet_asap.measure.fps import other_hosts
+    from mmdet_asap.measure.fps.table import Schedule
 
     schedule = Schedule(args.repeat_num, args.num_warmup, args.log_interval)
     other_hosts.run(host, inputs, report, schedule, gamma=args.gamma, networks=args.networks)
@@ -91,13 +91,13 @@ def _run_other_host(
 
 def _run(command: str, args: argparse.Namespace, inputs: 'Inputs', report: 'Report') -> None:
     if command == 'fps':
-        from mmdet_asap.analysis.fps import run as fps
-        from mmdet_asap.analysis.fps import steps
-        from mmdet_asap.analysis.fps.table import Schedule
+        from mmdet_asap.measure.fps import run as fps
+        from mmdet_asap.measure.fps import steps
+        from mmdet_asap.measure.fps.table import Schedule
 
         schedule = Schedule(args.repeat_num, args.num_warmup, args.log_interval)
         if args.exported:
-            from mmdet_asap.analysis.fps import exported
+            from mmdet_asap.measure.fps import exported
 
             exported.run(inputs, report, schedule, args.exported)
         elif args.compare:
@@ -105,14 +105,14 @@ def _run(command: str, args: argparse.Namespace, inputs: 'Inputs', report: 'Repo
         else:
             fps.run(inputs, report, schedule, gamma=args.gamma, fuse=args.fuse_conv_bn)
     elif command == 'sweep':
-        from mmdet_asap.analysis.sweep import run as sweep
-        from mmdet_asap.analysis.sweep.advice import Bounds
+        from mmdet_asap.measure.sweep import run as sweep
+        from mmdet_asap.measure.sweep.advice import Bounds
 
         grid = sweep.Grid(args.gammas, args.kept, args.strided_above, args.alphas)
         bounds = Bounds(args.max_ap_loss, args.min_agreement)
         sweep.run(inputs, report, grid, bounds, args.log_interval)
     else:
-        from mmdet_asap.analysis.nms import run as nms
+        from mmdet_asap.measure.nms import run as nms
 
         nms.run(
             inputs,

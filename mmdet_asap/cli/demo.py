@@ -77,7 +77,7 @@ def _one_quiet_thread() -> Iterator[None]:
     """Runs on one thread, as stock NMS does, and logs only warnings."""
     from mmengine import MMLogger
 
-    from mmdet_asap.analysis.timing import threads
+    from mmdet_asap.measure.timing import threads
 
     logger = MMLogger.get_current_instance()
     level = logger.level

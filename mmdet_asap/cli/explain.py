@@ -20,9 +20,9 @@ def main(argv: Sequence[str]) -> None:
     from mmengine.registry import init_default_scope
 
     from mmdet_asap import explain
-    from mmdet_asap.analysis.detectors import build
     from mmdet_asap.engine.config_errors import config_errors
     from mmdet_asap.engine.configs import load_config
+    from mmdet_asap.measure.detectors import build
 
     cfg = load_config(args.config, options=parse_options(args.cfg_options), splits=[])
     init_default_scope(cfg.get('default_scope') or 'mmdet')

@@ -15,9 +15,9 @@ from mmdet_asap.files import check_output, refuse_foreign, replacing
 if TYPE_CHECKING:
     from mmengine import Config
 
-    from mmdet_asap.analysis.exported import Comparison
     from mmdet_asap.export.graph import Graph
     from mmdet_asap.export.metadata import Metadata
+    from mmdet_asap.measure.exported import Comparison
 
 _PICTURES = 3
 _LARGEST_SIDE = 8192
@@ -28,8 +28,6 @@ def main(argv: Sequence[str]) -> None:
 
     import mmcv
 
-    from mmdet_asap.analysis.exported import compare
-    from mmdet_asap.analysis.report import progress
     from mmdet_asap.engine.checkpoints import choose_checkpoint, load_weights
     from mmdet_asap.engine.config_errors import config_errors
     from mmdet_asap.engine.configs import input_files, load_config
@@ -37,6 +35,8 @@ def main(argv: Sequence[str]) -> None:
     from mmdet_asap.export.configs import class_names, describe, resize_rule
     from mmdet_asap.export.detector import runtimes_for
     from mmdet_asap.export.metadata import KEY
+    from mmdet_asap.measure.exported import compare
+    from mmdet_asap.measure.report import progress
 
     runtimes_for(args.out)
     options, splits = parse_options(args.cfg_options), ['test'] if args.data_root else []
@@ -74,8 +74,8 @@ def main(argv: Sequence[str]) -> None:
 
 def _write_and_check(graph: 'Graph', metadata: 'Metadata', path: Path, picture: Any) -> Any:
     """Writes the file and loads it. Raises InputError if its results differ from the model's."""
-    from mmdet_asap.analysis.exported import find_difference
     from mmdet_asap.export import load, writing
+    from mmdet_asap.measure.exported import find_difference
 
     writing.write(writing.trace(graph, metadata), graph, metadata, path)
     detector = load(path)
@@ -93,8 +93,8 @@ def build_graph(cfg: 'Config', exact_nms: bool) -> 'Graph':
     from mmengine.registry import init_default_scope
 
     import mmdet_asap
-    from mmdet_asap.analysis import configs, detectors
     from mmdet_asap.export.graph import Graph
+    from mmdet_asap.measure import configs, detectors
 
     init_default_scope(cfg.get('default_scope') or 'mmdet')
     cfg = configs.without(cfg, 'network')
@@ -104,10 +104,10 @@ def build_graph(cfg: 'Config', exact_nms: bool) -> 'Graph':
 
 def _picture_files(cfg: 'Config', args: argparse.Namespace) -> tuple[list[str], str]:
     """The pictures to compare on, and where they come from, in words."""
-    from mmdet_asap.analysis.images import build_dataset
-    from mmdet_asap.analysis.pictures import pictures_in
     from mmdet_asap.demo import data_root
     from mmdet_asap.engine.configs import check_data
+    from mmdet_asap.measure.images import build_dataset
+    from mmdet_asap.measure.pictures import pictures_in
 
     folder, origin = args.images, f'pictures of {args.images}'
     if not folder:
@@ -125,7 +125,7 @@ def _picture_files(cfg: 'Config', args: argparse.Namespace) -> tuple[list[str], 
 def _notes(
     cfg: 'Config', graph: 'Graph', metadata: 'Metadata', args: argparse.Namespace
 ) -> Iterator[str]:
-    from mmdet_asap.analysis.configs import option
+    from mmdet_asap.measure.configs import option
 
     size, proposals = metadata.resize.size, graph.heads.proposals
     if size:

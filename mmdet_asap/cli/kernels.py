@@ -30,10 +30,10 @@ def main(argv: Sequence[str]) -> None:
     if not all(0 < count <= _MOST_BOXES for count in args.boxes):
         raise InputError(f'--boxes has {args.boxes}: give sizes from 1 to {_MOST_BOXES}.')
 
-    from mmdet_asap.analysis.kernels.run import Run
-    from mmdet_asap.analysis.machine import choose_device
-    from mmdet_asap.analysis.report import printable
-    from mmdet_asap.analysis.timing import rounds_in
+    from mmdet_asap.measure.kernels.run import Run
+    from mmdet_asap.measure.machine import choose_device
+    from mmdet_asap.measure.report import printable
+    from mmdet_asap.measure.timing import rounds_in
 
     refuse_foreign(args.out, _MARK, 'a report of `mmdet-asap kernels`')
     run = Run(choose_device(args.device), rounds_in(args.seconds), check_output(args.out))

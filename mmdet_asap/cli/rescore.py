@@ -62,7 +62,7 @@ def _apply(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    from mmdet_asap.analysis.rescoring.report import check_folder, write_report
+    from mmdet_asap.measure.rescoring.report import check_folder, write_report
     from mmdet_asap.rescoring.results import rescore_results
 
     if not 0 <= args.top <= _MOST_IMAGES:

@@ -9,7 +9,7 @@ from typing import Any
 def main(argv: Sequence[str]) -> None:
     args = _parse(argv)
 
-    from mmdet_asap.thresholds.report import report_thresholds
+    from mmdet_asap.measure.thresholds.report import report_thresholds
 
     report_thresholds(
         args.detections,

@@ -16,14 +16,14 @@ from rich.console import Console
 from rich.table import Table
 
 import mmdet_asap
-from mmdet_asap.analysis.choices import choose
-from mmdet_asap.analysis.detectors import load_pair
-from mmdet_asap.analysis.fps.compare import ACCELERATED, STOCK, Step
-from mmdet_asap.analysis.inputs import Inputs
-from mmdet_asap.analysis.timed import STAGES, TimedDetector, take_turns, warm_up
-from mmdet_asap.analysis.timed_mmdet import timed
 from mmdet_asap.files import replacing
 from mmdet_asap.hosts.mmdet.rpn import set_gamma
+from mmdet_asap.measure.choices import choose
+from mmdet_asap.measure.detectors import load_pair
+from mmdet_asap.measure.fps.compare import ACCELERATED, STOCK, Step
+from mmdet_asap.measure.inputs import Inputs
+from mmdet_asap.measure.timed import STAGES, TimedDetector, take_turns, warm_up
+from mmdet_asap.measure.timed_mmdet import timed
 
 MIN_SCORE = 0.5
 SCENES = 2

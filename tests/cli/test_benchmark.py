@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from mmdet_asap.cli.main import main
-from tests.analysis.benchmarks import demo
+from tests.measure.benchmarks import demo
 from tests.runs import DEMO, ROOT, refusal, run
 
 TWO_SCALES = ['--cfg-options', 'model.type=mmdet_asap.two_scale']

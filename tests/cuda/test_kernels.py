@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from mmdet_asap.analysis.kernels import workloads
+from mmdet_asap.measure.kernels import workloads
 from mmdet_asap.ops import asap_nms, decoding, neighbor_table, nms, rpn_proposals, select, soft_nms
 from mmdet_asap.ops.runtime import nvcc
 from mmdet_asap.ops.runtime.self_check import moved

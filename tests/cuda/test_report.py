@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
-from mmdet_asap.analysis.kernels import peers, run, workloads
 from mmdet_asap.cli.main import main
+from mmdet_asap.measure.kernels import peers, run, workloads
 from mmdet_asap.ops.runtime import cuda, self_check
 from tests import runs
 
@@ -18,7 +18,7 @@ others = 'mmcv mmdet mmengine torchvision matplotlib rich scipy cv2 pytest'.spli
 from mmdet_asap.ops.runtime import build
 build.load()  # the cached library depends on whether mmcv is there
 sys.modules.update(dict.fromkeys(others))
-from mmdet_asap.analysis.kernels import workloads
+from mmdet_asap.measure.kernels import workloads
 workloads.RPNS.clear()
 workloads.RETINANET = workloads.RETINANET._replace(shape=(64, 96))
 runpy.run_module('tests.cuda.benchmark', run_name='__main__')
@@ -54,7 +54,7 @@ def report(monkeypatch, tmp_path):
     monkeypatch.setattr(run, 'Run', OnAGpu)
     monkeypatch.setattr(workloads, 'RPNS', TINY)
     monkeypatch.setattr(workloads, 'RETINANET', TINY['tiny'])
-    monkeypatch.setattr('mmdet_asap.analysis.timing._TURN', 1e-4)
+    monkeypatch.setattr('mmdet_asap.measure.timing._TURN', 1e-4)
     return write
 
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 from PIL import Image
 
-from mmdet_asap.analysis.fps.compare import ACCELERATED, STOCK
 from mmdet_asap.cli.main import main
 from mmdet_asap.demo.compare import PICTURE_MARK, compare
 from mmdet_asap.files import refuse_foreign
+from mmdet_asap.measure.fps.compare import ACCELERATED, STOCK
 from tests.runs import DEMO, metrics, refusal
 
 pytestmark = pytest.mark.usefixtures('scratch')

@@ -5,11 +5,11 @@ from importlib.util import find_spec
 
 import pytest
 
-from mmdet_asap.analysis.exported import find_difference
-from mmdet_asap.analysis.nms.dense_heads import HEADS
 from mmdet_asap.cli.main import main
 from mmdet_asap.export import load, writing
 from mmdet_asap.export.detector import runtimes_for
+from mmdet_asap.measure.exported import find_difference
+from mmdet_asap.measure.nms.dense_heads import HEADS
 from tests.export import models
 from tests.hosts.small_models import config
 

@@ -16,14 +16,14 @@ import pytest
 import torch
 
 import mmdet_asap
-from mmdet_asap.analysis.exported import find_difference
 from mmdet_asap.cli.main import main
 from mmdet_asap.errors import InputError
 from mmdet_asap.export import graph, metadata, runtimes, writing
 from mmdet_asap.export.scoring import ExportedFile, load_for_scoring
-from tests.analysis.benchmarks import benchmark
+from mmdet_asap.measure.exported import find_difference
 from tests.export import models
 from tests.hosts.small_models import Calls, config
+from tests.measure.benchmarks import benchmark
 from tests.runs import DEMO, ROOT, cut, full_disk, metrics, refusal, run
 
 pytestmark = [

@@ -6,10 +6,10 @@ import pytest
 import torch
 from mmengine import Config
 
-from mmdet_asap.analysis.nms.dense_heads import HEADS
 from mmdet_asap.cli.export import build_graph
 from mmdet_asap.errors import InputError
 from mmdet_asap.export.detector import ExportedDetector
+from mmdet_asap.measure.nms.dense_heads import HEADS
 from tests.export import models
 from tests.hosts.small_models import config
 

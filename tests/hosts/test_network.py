@@ -15,9 +15,9 @@ from mmengine import Config
 from mmengine.structures import InstanceData
 
 from mmdet_asap import accelerate, explain
-from mmdet_asap.analysis.fps.compare import network_steps
 from mmdet_asap.hosts.mmdet.layers import _raw_outputs
 from mmdet_asap.layers import bf16, fp32, tensors
+from mmdet_asap.measure.fps.compare import network_steps
 from mmdet_asap.ops.runtime.toolchain import instruction_set
 from tests.hosts.small_models import (
     PRECISIONS,

@@ -9,8 +9,8 @@ from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 
 from mmdet_asap import merge_results_by_nms
-from mmdet_asap.analysis.nms import tiles
 from mmdet_asap.errors import InputError
+from mmdet_asap.measure.nms import tiles
 from tests.ops import references
 
 MERGE = dict(type='nms', iou_threshold=0.5, overlap='smaller', merge=True)

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten
 
 from mmdet_asap import stages
-from mmdet_asap.analysis.nms.dense_heads import HEADS, stock_head
+from mmdet_asap.measure.nms.dense_heads import HEADS, stock_head
 from mmdet_asap.ops.runtime import dispatch
 from tests.models.stock_heads import (
     CLASSES,

@@ -11,8 +11,8 @@ from mmengine import ConfigDict
 from mmengine.structures import InstanceData
 from torch import nn
 
-from mmdet_asap.analysis.roi_parity import gives_stock_results
 from mmdet_asap.hosts.mmdet.table import accelerate_stages
+from mmdet_asap.measure.roi_parity import gives_stock_results
 from tests.models.stock_heads import CLASSES, build, extent_of, pyramid, rois
 
 STRIDES = [4, 8, 16, 32]

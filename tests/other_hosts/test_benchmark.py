@@ -14,9 +14,9 @@ from torchvision.io import decode_image, write_png
 from torchvision.ops import FrozenBatchNorm2d
 
 from mmdet_asap import accelerate
-from mmdet_asap.analysis.hosts import detectron2, torchvision
-from mmdet_asap.analysis.timed import STAGES, TimedDetector
 from mmdet_asap.cli.main import main
+from mmdet_asap.measure.hosts import detectron2, torchvision
+from mmdet_asap.measure.timed import STAGES, TimedDetector
 from tests.other_hosts.detectors import (
     CLASSES,
     DETECTRON2,
@@ -40,7 +40,7 @@ CLASS_FLAGS = '--cfg-options', f'num_classes={CLASSES + 1}'
 @pytest.fixture(autouse=True)
 def _in_a_data_root(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr('mmdet_asap.analysis.report.Report.plot', lambda *_: None)  # slow
+    monkeypatch.setattr('mmdet_asap.measure.report.Report.plot', lambda *_: None)  # slow
     Path('annotations').mkdir(), Path('val2017').mkdir()
     for index, picture in enumerate(pictures()):
         write_png((picture * 255).byte(), f'val2017/{index}.png')

@@ -5,7 +5,7 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 
-from mmdet_asap.analysis.rescoring.report import FILES, cooccurrence, cosine_distances
+from mmdet_asap.measure.rescoring.report import FILES, cooccurrence, cosine_distances
 from mmdet_asap.rescoring.rescorer import Rescorer
 from tests.rescoring.made_up import coco_ap, read_back, run_main, save, scenes
 from tests.runs import refusal
