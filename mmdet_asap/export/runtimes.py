@@ -49,13 +49,25 @@ class ONNXRuntimeSession:
         return self.session.run(None, dict(zip(INPUTS, inputs, strict=False)))
 
 
+_cores: dict[str, Any] = {}
+
+
+def openvino_core() -> Any:
+    """Returns the process's one OpenVINO core, which is never freed.
+
+    On a CPU with AMX, each core in use installs a stack for signal handlers. Freeing two cores in
+    the order of their making leaves a freed stack installed, and Ctrl-C then crashes the process.
+    """
+    # OpenVINO reports its use as it is imported, unless it finds this package missing.
+    sys.modules.setdefault('openvino_telemetry', None)  # type: ignore[arg-type]
+    import openvino
+
+    return _cores.get('core') or _cores.setdefault('core', openvino.Core())
+
+
 class OpenVINOSession:
     def __init__(self, path: str, threads: int | None, profile: bool = False) -> None:
-        # OpenVINO reports its use as it is imported, unless it finds this package missing.
-        sys.modules.setdefault('openvino_telemetry', None)  # type: ignore[arg-type]
-        import openvino
-
-        core = openvino.Core()
+        core = openvino_core()
         try:
             model = core.read_model(path)
         except RuntimeError as error:

@@ -114,6 +114,17 @@ def test_threads_share_a_file_and_results_last(cascade, runtime):
             np.testing.assert_allclose(output, own, atol=1e-3)
 
 
+@pytest.mark.skipif(not find_spec('openvino'), reason='needs openvino')
+def test_a_signal_is_handled_after_files_are_closed(padded):
+    script = (
+        'import signal, sys; from mmdet_asap.export import load\n'
+        "first, second = (load(sys.argv[1], 'openvino') for _ in 'ab'); del first, second\n"
+        "signal.signal(signal.SIGTERM, lambda *_: print('handled'))\n"
+        'signal.raise_signal(signal.SIGTERM)'
+    )
+    assert run(sys.executable, '-c', script, padded.path('.onnx')) == 'handled\n'
+
+
 @each_runtime
 @pytest.mark.parametrize('dtype', [torch.float64, torch.bfloat16], ids=str)
 def test_the_callers_torch_settings_change_nothing(cascade, runtime, dtype):

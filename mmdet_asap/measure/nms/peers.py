@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmdet_asap.export.runtimes import openvino_core
 from mmdet_asap.measure.timing import Call
 
 Peer = Callable[[Tensor, Tensor, float, int], Call]  # boxes, scores, IoU threshold, limit
@@ -109,15 +110,13 @@ def _openvino_model(shapes: Any, iou: float, floor: float, limit: int, threads: 
 
 
 def compile_openvino(model: Any, threads: int) -> Any:
-    import openvino
-
     settings = {
         'PERFORMANCE_HINT': 'LATENCY',
         'INFERENCE_NUM_THREADS': threads,
         'INFERENCE_PRECISION_HINT': 'f32',
         'ENABLE_CPU_PINNING': False,
     }
-    return openvino.Core().compile_model(model, 'CPU', settings)
+    return openvino_core().compile_model(model, 'CPU', settings)
 
 
 def openvino_request(model: Any, arrays: list[Any]) -> tuple[Any, Call]:
