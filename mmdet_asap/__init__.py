@@ -14,6 +14,7 @@ _HOMES = {
     'config': 'engine.configs',
     'ASAPNMS': 'models',
     'ASAPRPNHead': 'models',
+    'Detector': 'predict.detector',
     'accelerate': 'acceleration',
     'accelerated': 'models',
     'attach_rescorer': 'acceleration',

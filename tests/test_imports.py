@@ -14,6 +14,7 @@ LAYERS = [
     ['demo'],
     ['measure'],
     ['export'],
+    ['predict'],
     ['engine'],
     ['stack'],
     ['models'],

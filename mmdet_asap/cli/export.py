@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from mmengine import Config
 
     from mmdet_asap.export.graph import Graph
-    from mmdet_asap.export.metadata import Metadata
     from mmdet_asap.measure.exported import Comparison
+    from mmdet_asap.predict.metadata import Metadata
 
 _PICTURES = 3
 _LARGEST_SIDE = 8192
@@ -33,10 +33,10 @@ def main(argv: Sequence[str]) -> None:
     from mmdet_asap.engine.configs import input_files, load_config
     from mmdet_asap.export import writing
     from mmdet_asap.export.configs import class_names, describe, resize_rule
-    from mmdet_asap.export.detector import runtimes_for
-    from mmdet_asap.export.metadata import KEY
     from mmdet_asap.measure.exported import compare
     from mmdet_asap.measure.report import progress
+    from mmdet_asap.predict.exported import runtimes_for
+    from mmdet_asap.predict.metadata import KEY
 
     runtimes_for(args.out)
     options, splits = parse_options(args.cfg_options), ['test'] if args.data_root else []
@@ -74,11 +74,12 @@ def main(argv: Sequence[str]) -> None:
 
 def _write_and_check(graph: 'Graph', metadata: 'Metadata', path: Path, picture: Any) -> Any:
     """Writes the file and loads it. Raises InputError if its results differ from the model's."""
-    from mmdet_asap.export import load, writing
+    from mmdet_asap.export import writing
     from mmdet_asap.measure.exported import find_difference
+    from mmdet_asap.predict.exported import open_file
 
     writing.write(writing.trace(graph, metadata), graph, metadata, path)
-    detector = load(path)
+    detector = open_file(path)
     if difference := find_difference(graph.model, detector, picture):
         hint = 'Check that no layer is random or reads a tensor as a Python number'
         if not metadata.resize.size:

@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> None:
     from mmdet_asap.engine.configs import input_files
     from mmdet_asap.engine.runner import build_runner
     from mmdet_asap.engine.writes import safe_writes
-    from mmdet_asap.export.runtimes import RUNTIMES
+    from mmdet_asap.predict.runtimes import RUNTIMES
 
     source = choose_checkpoint(cfg, args.checkpoint)
     is_exported = source.lower().endswith(tuple(RUNTIMES.values()))

@@ -1,5 +1,14 @@
 """A whole detector in one file. Writing one needs MMDetection, and `load` does not."""
 
-from .detector import Found, load
+from ..files import StrPath
+from ..predict.detector import Detector
+from ..predict.exported import runtimes_for
+from ..predict.found import Found
 
 __all__ = ['Found', 'load']
+
+
+def load(path: StrPath, runtime: str | None = None, threads: int | None = None) -> Detector:
+    """Opens a file of `mmdet-asap export`, as `Detector` does, but takes no other source."""
+    runtimes_for(path)
+    return Detector(path, runtime=runtime, threads=threads)

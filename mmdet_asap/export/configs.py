@@ -12,9 +12,9 @@ from mmengine import Config
 
 from ..engine.configs import sections
 from ..errors import InputError
+from ..predict.metadata import Metadata
+from ..predict.resizing import Pair, ResizeRule
 from .graph import Graph
-from .metadata import Metadata
-from .resizing import Pair, ResizeRule
 
 _LEAVE_THE_PICTURE = transforms.LoadAnnotations, transforms.PackDetInputs
 _EXTREME_SHAPES = (1, 1), (1, 10**6), (10**6, 1)

@@ -10,8 +10,8 @@ from mmengine.model import BaseModel
 from mmengine.structures import InstanceData
 
 from ..errors import InputError
-from .detector import ExportedDetector, load
-from .metadata import OUTSIDE
+from ..predict.exported import ExportedDetector, open_file
+from ..predict.metadata import OUTSIDE
 
 
 def use_file(cfg: Config, path: str, runtime: str | None) -> None:
@@ -24,8 +24,8 @@ def use_file(cfg: Config, path: str, runtime: str | None) -> None:
 
 
 def load_for_scoring(path: str, runtime: str | None, threads: int | None) -> ExportedDetector:
-    """`load`, but it refuses a file whose mAP would be too low to mean anything."""
-    detector = load(path, runtime, threads)
+    """`open_file`, but it refuses a file whose mAP would be too low to mean anything."""
+    detector = open_file(path, runtime, threads)
     if detector.final_score_thr is not None or _format_1_has_final_score_thr(detector):
         raise InputError(
             f'{path} holds final_score_thr, which drops weak detections that mAP counts. '

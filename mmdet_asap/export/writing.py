@@ -18,8 +18,7 @@ from torch import Tensor, export, nn
 from torch.utils import _pytree as pytree
 
 from ..errors import ASAPError, BuildError, InputError
-from .graph import Graph
-from .metadata import (
+from ..predict.metadata import (
     CHECKSUM_DIGITS,
     CHECKSUM_KEY,
     HEAD_OUTPUT,
@@ -31,7 +30,8 @@ from .metadata import (
     brief,
     checksum,
 )
-from .resizing import ResizeRule
+from ..predict.resizing import ResizeRule
+from .graph import Graph
 
 _LEAST_TORCH = '2.10'
 _ONNX_PACKAGES = 'onnx', 'onnxscript', 'onnxruntime'

@@ -14,13 +14,13 @@ from mmdet.structures import DetDataSample
 from torch import Tensor
 
 from mmdet_asap.errors import InputError
-from mmdet_asap.export import Found
-from mmdet_asap.export.detector import ExportedDetector
-from mmdet_asap.export.metadata import HEAD_OUTPUT, brief
-from mmdet_asap.export.resizing import resize
 from mmdet_asap.export.writing import on_head_outputs
 from mmdet_asap.measure.agreement import shared_detections
 from mmdet_asap.measure.timing import time_call
+from mmdet_asap.predict.exported import ExportedDetector
+from mmdet_asap.predict.found import Found
+from mmdet_asap.predict.metadata import HEAD_OUTPUT, brief
+from mmdet_asap.predict.resizing import resize
 
 # What rounding may change: shares of a map's range, a picture's longer side, 1, and a mask's area.
 _MAP_ERROR, _BOX_ERROR, _SCORE_ERROR, _MASK_ERROR = 1e-3, 2e-4, 1e-3, 0.01
@@ -46,7 +46,7 @@ def compare(model: Any, detector: ExportedDetector, pictures: Sequence[np.ndarra
     """Sums over the pictures."""
     rows, cpu = [], torch.device('cpu')
     for picture in (pictures[0], *pictures):  # the first run warms up
-        found, file_ms = time_call(partial(detector, picture), cpu)
+        (found,), file_ms = time_call(partial(detector, [picture]), cpu)
         (expected,), model_ms = time_call(partial(_predict, model, detector, [picture]), cpu)
         matched = shared_detections(*(torch.from_numpy(rows_of(own)) for own in (found, expected)))
         rows.append((*_count_same(found, expected, picture), matched, model_ms, file_ms))

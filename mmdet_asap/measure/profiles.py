@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmdet_asap.export.metadata import OUTSIDE
-from mmdet_asap.export.pt2 import TorchSession
-from mmdet_asap.export.runtimes import ONNXRuntimeSession, OpenVINOSession
 from mmdet_asap.export.writing import is_layer
+from mmdet_asap.predict.metadata import OUTSIDE
+from mmdet_asap.predict.pt2 import TorchSession
+from mmdet_asap.predict.runtimes import ONNXRuntimeSession, OpenVINOSession
 
 Batches = Sequence[Sequence[np.ndarray]]
 Times = Iterator[tuple[bool, float]]  # whether a step is outside, and its time in any unit

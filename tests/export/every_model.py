@@ -7,9 +7,9 @@ import pytest
 
 from mmdet_asap.cli.main import main
 from mmdet_asap.export import load, writing
-from mmdet_asap.export.detector import runtimes_for
 from mmdet_asap.measure.exported import find_difference
 from mmdet_asap.measure.nms.dense_heads import HEADS
+from mmdet_asap.predict.exported import runtimes_for
 from tests.export import models
 from tests.hosts.small_models import config
 
@@ -28,7 +28,7 @@ def test_each_runtime_gives_the_models_results(name, tmp_path):
     for path in (tmp_path / 'model.onnx', tmp_path / 'model.pt2'):
         writing.write(program, graph, metadata, path)
         detectors = [load(path, runtime) for runtime in filter(find_spec, runtimes_for(path))]
-        assert find_difference(graph.model, detectors[0], models.scenes()[0]) is None
+        assert find_difference(graph.model, detectors[0].backend, models.scenes()[0]) is None
         for detector in detectors:
             models.assert_same(detector, cfg, graph.model, models.scenes())
 

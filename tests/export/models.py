@@ -17,10 +17,10 @@ from mmdet_asap.cli.export import build_graph
 from mmdet_asap.demo.scenes import draw_scene
 from mmdet_asap.engine.checkpoints import read_checkpoint
 from mmdet_asap.export.configs import describe, resize_rule
-from mmdet_asap.export.resizing import resize
 from mmdet_asap.measure.exported import rows_of
 from mmdet_asap.measure.heads import as_rows
 from mmdet_asap.measure.nms.dense_heads import HEADS
+from mmdet_asap.predict.resizing import resize
 from mmdet_asap.rescoring.base import build_network
 from mmdet_asap.rescoring.rescorer import Rescorer
 from tests.hosts.small_models import config

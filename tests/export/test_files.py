@@ -18,9 +18,10 @@ import torch
 import mmdet_asap
 from mmdet_asap.cli.main import main
 from mmdet_asap.errors import InputError
-from mmdet_asap.export import graph, metadata, runtimes, writing
+from mmdet_asap.export import graph, writing
 from mmdet_asap.export.scoring import ExportedFile, load_for_scoring
 from mmdet_asap.measure.exported import find_difference
+from mmdet_asap.predict import metadata, runtimes
 from tests.export import models
 from tests.hosts.small_models import Calls, config
 from tests.measure.benchmarks import benchmark
@@ -83,7 +84,10 @@ def padded(tmp_path_factory):
 def test_a_file_gives_the_models_results_at_any_size_and_batch(cascade, runtime):
     detector, scenes = cascade.on(runtime), models.scenes()
     assert detector.classes == list(cascade.cfg.metainfo.classes)
-    assert detector.final_score_thr == [0, 0, 1, 0, 0] and len(detector.inputs(scenes[:1])) == 3
+    assert (
+        detector.final_score_thr == [0, 0, 1, 0, 0]
+        and len(detector.backend.inputs(scenes[:1])) == 3
+    )
     assert (np.diff(detector(scenes[0]).scores) <= 0).all()
     models.assert_same(detector, cascade.cfg, cascade.model, [*scenes, BLANK])  # 3 are one batch
     shapes = [part.shape for part in detector(BLANK)]
@@ -97,18 +101,20 @@ def test_a_file_gives_the_models_results_at_any_size_and_batch(cascade, runtime)
 @each_runtime
 def test_a_rescorer_behind_padding_gets_the_original_size(padded, runtime):
     detector = padded.on(runtime)
-    assert detector.final_score_thr is None and detector.inputs([BLANK])[3].tolist() == [[192, 256]]
+    assert detector.final_score_thr is None and detector.backend.inputs([BLANK])[3].tolist() == [
+        [192, 256]
+    ]
     models.assert_same(detector, padded.cfg, padded.model, [*models.scenes(), BLANK])
 
 
 @each_runtime
 def test_threads_share_a_file_and_results_last(cascade, runtime):
     detector, scene = cascade.on(runtime), models.scenes()[0]
-    inputs = [detector.inputs([np.roll(scene, 30 * number, 1)]) for number in range(4)]
-    alone = [copy.deepcopy(detector.runtime.run(*own)) for own in inputs]
+    inputs = [detector.backend.inputs([np.roll(scene, 30 * number, 1)]) for number in range(4)]
+    alone = [copy.deepcopy(detector.backend.runtime.run(*own)) for own in inputs]
     assert len({outputs[0].tobytes() for outputs in alone}) == 4
     with ThreadPoolExecutor(4) as threads:
-        shared = list(threads.map(lambda own: detector.runtime.run(*own), inputs * 3))
+        shared = list(threads.map(lambda own: detector.backend.runtime.run(*own), inputs * 3))
     for outputs, expected in zip(shared, alone * 3, strict=True):
         for output, own in zip(outputs, expected, strict=True):
             np.testing.assert_allclose(output, own, atol=1e-3)
@@ -153,8 +159,8 @@ def test_no_value_in_an_onnx_graph_is_nan(name, request):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    inputs = detector.inputs([BLANK, models.scenes()[0]])
-    assert detector.runtime.run(*inputs)[3][0] == 0
+    inputs = detector.backend.inputs([BLANK, models.scenes()[0]])
+    assert detector.backend.runtime.run(*inputs)[3][0] == 0
     values = session.run(None, dict(zip(metadata.INPUTS, inputs, strict=False)))
     pairs = zip(model.graph.output, values, strict=True)
     assert [own.name for own, value in pairs if np.isnan(value).any()] == []
@@ -278,20 +284,20 @@ def test_the_check_sees_a_difference_with_no_object(name, change, difference, ru
     model = copy.deepcopy(exported.model)
     change(model)
     assert not len(models.predict(exported.cfg, model, BLANK))
-    assert difference in find_difference(model, exported.on(runtime), BLANK)
+    assert difference in find_difference(model, exported.on(runtime).backend, BLANK)
 
 
 @each_format
 def test_the_check_passes_a_right_file_with_no_object(cascade, padded, runtime):
     for exported in (cascade, padded):
-        assert find_difference(exported.model, exported.on(runtime), BLANK) is None
+        assert find_difference(exported.model, exported.on(runtime).backend, BLANK) is None
 
 
 def test_the_check_names_nan_weights(padded):
     model = copy.deepcopy(padded.model)
     model.bbox_head.retina_cls.bias.data[0] = torch.nan
     with pytest.raises(InputError, match='RetinaHead gives NaN'):
-        find_difference(model, padded.on('onnxruntime'), BLANK)
+        find_difference(model, padded.on('onnxruntime').backend, BLANK)
 
 
 def test_what_is_no_file_of_ours_or_no_picture_is_refused(cascade):

@@ -8,8 +8,8 @@ from mmengine import Config
 
 from mmdet_asap.cli.export import build_graph
 from mmdet_asap.errors import InputError
-from mmdet_asap.export.detector import ExportedDetector
 from mmdet_asap.measure.nms.dense_heads import HEADS
+from mmdet_asap.predict.exported import ExportedDetector
 from tests.export import models
 from tests.hosts.small_models import config
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from mmdet_asap import stages
-from mmdet_asap.export.metadata import KEY, Metadata
-from mmdet_asap.export.resizing import ResizeRule
-from mmdet_asap.export.runtimes import open_session
+from mmdet_asap.predict.metadata import KEY, Metadata
+from mmdet_asap.predict.resizing import ResizeRule
+from mmdet_asap.predict.runtimes import open_session
 from tests.export.models import RUNTIMES
 from tests.ops.head_cases import SIZES, TEMPLATES, Draws, box_case, by_class, dense_case
 

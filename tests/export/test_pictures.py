@@ -8,12 +8,12 @@ from mmcv.transforms import Compose
 from mmengine import Config, DefaultScope
 
 from mmdet_asap.errors import InputError
-from mmdet_asap.export import detector
 from mmdet_asap.export.configs import resize_rule
-from mmdet_asap.export.metadata import Metadata
-from mmdet_asap.export.resizing import resize
 from mmdet_asap.export.writing import size_advice
 from mmdet_asap.ops import paste_masks
+from mmdet_asap.predict import masks as numpy_masks
+from mmdet_asap.predict.metadata import Metadata
+from mmdet_asap.predict.resizing import resize
 
 SHAPES = (48, 64), (97, 33), (60, 60), (3, 100), (120, 200)
 KEEP = dict(type='Resize', scale=(100, 60), keep_ratio=True)
@@ -109,7 +109,7 @@ def test_pasting_gives_the_ops_masks(threshold):
     boxes[0] = 10, 10, 10, 30
     expected = paste_masks(*map(torch.from_numpy, (masks, boxes)), (60, 70), threshold).numpy()
     assert (
-        (detector.paste_masks(masks, boxes, (60, 70), threshold) != expected).sum()
+        (numpy_masks.paste_masks(masks, boxes, (60, 70), threshold) != expected).sum()
         <= 2
         < expected.sum()
     )

@@ -11,7 +11,6 @@ import torch
 
 import mmdet_asap
 from mmdet_asap.errors import InputError
-from mmdet_asap.export.detector import ExportedDetector, runtimes_for
 from mmdet_asap.export.scoring import load_for_scoring
 from mmdet_asap.measure import configs, detectors
 from mmdet_asap.measure.choices import choose
@@ -25,6 +24,7 @@ from mmdet_asap.measure.report import Column, Report, Table, printable, progress
 from mmdet_asap.measure.timed import LAYERS, TimedDetector
 from mmdet_asap.measure.timed_mmdet import timed
 from mmdet_asap.measure.timing import Call, finite, speed_up
+from mmdet_asap.predict.exported import ExportedDetector, runtimes_for
 
 _PROFILED = 2  # images
 _PEERS = {'onnxruntime': 'ONNX Runtime', 'openvino': 'OpenVINO'}

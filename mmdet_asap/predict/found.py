@@ -1,0 +1,40 @@
+"""What a detector takes and gives, and the back end that `Detector` runs."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ..errors import InputError
+
+
+class Found(NamedTuple):
+    """One picture's detections, in its own pixels."""
+
+    boxes: np.ndarray  # (K, 4) x1, y1, x2, y2
+    scores: np.ndarray  # (K,)
+    labels: np.ndarray  # (K,) places in the detector's `classes`
+    masks: Any  # (K, height, width) bool or a list of COCO's RLE dicts. None: the model has none.
+
+
+class Backend(Protocol):
+    """A loaded file or a live model. Threads may call it at the same time."""
+
+    classes: list[str]
+    final_score_thr: float | Sequence[float] | None
+
+    def __call__(self, pictures: Sequence[np.ndarray], rle: bool = False) -> list[Found]:
+        """Each BGR picture's detections, which do not depend on the other pictures."""
+
+
+def size_of(picture: Any) -> tuple[int, int]:
+    """A picture's height and width. Raises InputError for anything but a BGR array."""
+    if not isinstance(picture, np.ndarray):
+        got = (
+            'None, as from a file that was not read' if picture is None else type(picture).__name__
+        )
+    elif picture.dtype != np.uint8 or picture.shape[2:] != (3,) or not picture.size:
+        got = f'{picture.dtype} of shape {list(picture.shape)}'
+    else:
+        return picture.shape[0], picture.shape[1]
+    raise InputError(f'Got {got}: pass a (height, width, 3) uint8 array in BGR, or a list of them.')
