@@ -28,6 +28,7 @@ from .masks import MaskSettings, SoftMaskSettings, final_masks, soft_masks
 from .methods import ASAPNMS, MaxPoolNMS, ProposalNMS
 from .pooling import PoolingSettings, can_pool, pool
 from .proposals import ProposalSettings, proposal_work, propose
+from .queries import QuerySettings, query_detections
 from .results import per_image
 
 __all__ = [
@@ -49,6 +50,7 @@ __all__ = [
     'PoolingSettings',
     'ProposalNMS',
     'ProposalSettings',
+    'QuerySettings',
     'SoftMaskSettings',
     'anchor_level',
     'at_least',
@@ -61,6 +63,7 @@ __all__ = [
     'pool',
     'proposal_work',
     'propose',
+    'query_detections',
     'read_rule',
     'soft_masks',
 ]

@@ -19,6 +19,7 @@ from .dense_heads import DenseHeadMixin, GFLMixin, TOODMixin, YOLOXMixin
 from .extra_options import check_extra_options, is_our_nms, needs_our_code, refuse_merge
 from .mmcv_ops import guard_of
 from .own_code import POST_PROCESSING, OwnCodeMixin
+from .query_heads import QueryHeadMixin
 from .roi_heads import BoxHeadMixin, ExtractorMixin, MaskHeadMixin, RoIAlignMixin
 from .rpn import RPNMixin, needs_our_stage
 from .settings import MMDetMixin
@@ -48,7 +49,7 @@ _OTHER_NMS = 'it suppresses by another algorithm than NMS on boxes. Its layers t
 HEADS: dict[type, Any] = {
     **{mixin.replaces: mixin for mixin in _STAGE_MIXINS},
     **dict.fromkeys(_DECODE_THEIR_OWN_WAY, OwnCodeMixin),
-    **dict.fromkeys((dense_heads.CenterNetHead, dense_heads.DETRHead), _NO_NMS),
+    **dict.fromkeys((dense_heads.CenterNetHead, dense_heads.GroundingDINOHead), _NO_NMS),
     **dict.fromkeys((dense_heads.MaskFormerHead, dense_heads.EmbeddingRPNHead), _NO_NMS),
     **dict.fromkeys(
         (dense_heads.YOLACTHead, roi_heads.bbox_heads.MultiInstanceBBoxHead), _OTHER_NMS
@@ -73,6 +74,8 @@ def stage_parts(model: nn.Module) -> Iterator[Part]:
             yield _extractor_part(path, module)
         elif entry := entry_of(module, HEADS):
             yield _head_part(path, module, entry, cfg)
+        elif isinstance(module, QueryHeadMixin.replaces):
+            yield stage_part(path, module, QueryHeadMixin, cfg)
 
 
 def accelerate_stages(model: nn.Module) -> list[Row]:
