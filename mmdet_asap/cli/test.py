@@ -30,6 +30,7 @@ def main(argv: Sequence[str]) -> None:
     from mmdet_asap.engine.checkpoints import choose_checkpoint, unwrapped
     from mmdet_asap.engine.config_errors import config_errors
     from mmdet_asap.engine.configs import input_files
+    from mmdet_asap.engine.rle import rle_if_possible
     from mmdet_asap.engine.runner import build_runner
     from mmdet_asap.engine.writes import safe_writes
     from mmdet_asap.predict.runtimes import RUNTIMES
@@ -64,7 +65,8 @@ def main(argv: Sequence[str]) -> None:
         unwrapped(runner.model).dataset_meta = runner.test_evaluator.dataset_meta
         if args.out:
             runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=args.out))
-        runner.test()
+        with rle_if_possible(runner):
+            runner.test()
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

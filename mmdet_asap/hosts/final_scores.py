@@ -95,4 +95,6 @@ def apply_step(
 ) -> None:
     """Runs the step on an image's dict of fields, which holds its 'scores'."""
     fields['scores'], rows = step(boxes, fields['scores'], labels, size)
-    fields.update({key: values[rows] for key, values in fields.items()})
+    for key, values in fields.items():
+        is_rle = isinstance(values, list)
+        fields[key] = [values[row] for row in rows.tolist()] if is_rle else values[rows]

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.masks import paste_masks
+from ..ops.masks import paste_masks, paste_masks_rle
+
+# (K, height, width) pixels or, where `rle` is set, a dict of COCO's run-length encoding for each.
+Masks = Tensor | list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -23,12 +27,14 @@ def final_masks(
     image_size: tuple[int, int],
     settings: MaskSettings,
     are_logits: bool = True,
-) -> Tensor:
+    rle: bool = False,
+) -> Masks:
     """(K, height, width) bool masks, from (K, C, h, w) maps, (K, 4) corners and (K,) labels."""
     rows = torch.arange(len(maps), device=maps.device)
     own = maps[:, 0] if settings.class_agnostic else maps[rows, labels]
     own = own.detach().float()
-    return paste_masks(own.sigmoid() if are_logits else own, boxes, image_size, settings.threshold)
+    paste = paste_masks_rle if rle else paste_masks
+    return paste(own.sigmoid() if are_logits else own, boxes, image_size, settings.threshold)
 
 
 @dataclass(frozen=True)
@@ -38,23 +44,31 @@ class SoftMaskSettings:
 
 @torch.no_grad()
 def soft_masks(
-    masks: Tensor, boxes: Tensor, image_size: Sequence[int], settings: SoftMaskSettings
-) -> Tensor:
+    masks: Tensor,
+    boxes: Tensor,
+    image_size: Sequence[int],
+    settings: SoftMaskSettings,
+    rle: bool = False,
+) -> Masks:
     """(K, height, width) probabilities, from (K, h, h) ones and (K, 4) corners.
 
     Each mask is resized to its box in whole pixels, the last of which counts as inside. Writing
-    the result is nearly all of the work, so torch's own resizing serves.
+    the result is nearly all of the work, so torch's own resizing serves. RLE has the pixels
+    that reach 0.5.
     """
     padding, (height, width) = settings.padding, image_size
     low, high = boxes.chunk(2, dim=1)
     growth = (masks.shape[2] + 2 * padding) / masks.shape[2]
     centre, half = (high + low) * 0.5, (high - low) * 0.5 * growth
-    pixels = torch.cat([centre - half, centre + half], 1).long().tolist()
+    pixels = torch.cat([centre - half, centre + half], 1).long()
+    padded = F.pad(masks, (padding,) * 4)
+    if rle:
+        return paste_masks_rle(padded, pixels + pixels.new_tensor([0, 0, 1, 1]), image_size)
     result = masks.new_zeros(len(masks), height, width)
-    padded = F.pad(masks, (padding,) * 4)[:, None, None]
-    for whole, mask, (x1, y1, x2, y2) in zip(result, padded, pixels, strict=True):
+    for whole, mask, (x1, y1, x2, y2) in zip(result, padded, pixels.tolist(), strict=True):
         left, top, right, bottom = max(x1, 0), max(y1, 0), min(x2 + 1, width), min(y2 + 1, height)
         if left < right and top < bottom:
-            resized = F.interpolate(mask, (y2 - y1 + 1, x2 - x1 + 1), mode='bilinear')[0, 0]
+            size = y2 - y1 + 1, x2 - x1 + 1
+            resized = F.interpolate(mask[None, None], size, mode='bilinear')[0, 0]
             whole[top:bottom, left:right] = resized[top - y1 : bottom - y1, left - x1 : right - x1]
     return result

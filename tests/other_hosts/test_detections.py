@@ -7,10 +7,12 @@ import torch
 import torchvision
 from detectron2.engine import DefaultPredictor
 from detectron2.modeling import build_model
+from pycocotools.mask import decode
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
-from mmdet_asap import accelerate
+from mmdet_asap import accelerate, attach_thresholds
 from mmdet_asap.errors import InputError
+from mmdet_asap.hosts.rle import as_rle, rle_masks
 from mmdet_asap.stages import SoftMaskSettings, soft_masks
 from tests.other_hosts.detectors import (
     MODELS,
@@ -48,6 +50,27 @@ def test_each_model_gives_stock_results_through_our_ops(name, caplog):
     assert ('paste_masks' in ours) == (name.startswith('d2') and 'mask' in name)
     if 'mask' in name:
         assert 0 < results[0]['masks'].float().mean() < 1
+
+
+@pytest.mark.parametrize('name', ['d2_mask_fpn', 'tv_mask'])
+@torch.no_grad()
+def test_masks_come_as_rle_on_request(name):
+    def masks():
+        results = model(inputs(model, pictures()))
+        return [
+            own['instances'].pred_masks if 'instances' in own else own['masks'] for own in results
+        ]
+
+    model = accelerate(stock(name))
+    attach_thresholds(model, float(stock_results(name)[0]['scores'].median()))
+    with Ops() as ops, rle_masks(model):
+        encoded = masks()
+    assert 'mmdet_asap::paste_masks_rle' in ops.names
+    for ours, pixels in zip(encoded, masks(), strict=True):
+        assert isinstance(ours, list) and len(ours) == len(pixels)
+        for one, other in zip(ours, as_rle(pixels), strict=True):
+            assert (decode(one) != decode(other)).sum() <= 2
+    assert decode(encoded[0]).any()
 
 
 def change(model, path, value):

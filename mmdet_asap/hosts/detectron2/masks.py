@@ -7,6 +7,7 @@ from detectron2.structures import Instances, ROIMasks
 
 from ...stages import MaskSettings, final_masks
 from ..conventions import InferenceMixin
+from ..rle import wants_rle
 from ..swap import mixin
 from .boxes import HOST
 
@@ -25,7 +26,7 @@ class MasksMixin(InferenceMixin):
         detected_instances: list[Instances] | None = None,
         do_postprocess: bool = True,
     ) -> Any:
-        pastes = do_postprocess and self.device.type == 'cpu'
+        pastes = do_postprocess and (self.device.type == 'cpu' or wants_rle())
         settings = self.inference_settings() if pastes else None
         arguments = batched_inputs, detected_instances, do_postprocess and settings is None
         results = super().inference(*arguments)  # type: ignore[misc]
@@ -52,5 +53,6 @@ def _full_size(found: Instances, size: tuple[int, int], settings: MaskSettings) 
     # Under another name the masks stay small, while the rows of empty boxes are dropped.
     result = detector_postprocess(Instances(found.image_size, **fields, small_masks=maps), *size)
     maps, boxes = result.get_fields().pop('small_masks'), result.pred_boxes.tensor.detach()
-    result.pred_masks = final_masks(maps, boxes, result.pred_classes, size, settings, False)
+    labels = result.pred_classes
+    result.pred_masks = final_masks(maps, boxes, labels, size, settings, False, wants_rle())
     return result

@@ -24,6 +24,7 @@ from ...stages import (
     final_masks,
     pool,
 )
+from ..rle import wants_rle
 from ..stage import check_skipped_module, is_recorded, warn_of_stock
 from ..swap import mixin, stock_class
 from .settings import (
@@ -184,8 +185,9 @@ class MaskHeadMixin(MMDetMixin):
         rcnn_test_cfg: Any,
         rescale: bool = False,
         activate_map: bool = False,
-    ) -> Tensor:
-        settings = self.settings_or_warning(rcnn_test_cfg) if bboxes.is_cpu else None
+    ) -> Any:
+        rle = wants_rle()
+        settings = self.settings_or_warning(rcnn_test_cfg) if bboxes.is_cpu or rle else None
         if settings is not None:
             x, y = bboxes.new_tensor(img_meta['scale_factor'][:2]).tolist()
             height, width = img_meta['ori_shape'][:2]
@@ -193,7 +195,7 @@ class MaskHeadMixin(MMDetMixin):
             size = (height, width) if rescale else (round(height * y), round(width * x))
             try:
                 maps = torch.as_tensor(mask_preds)
-                masks = final_masks(maps, boxes, labels, size, settings, not activate_map)
+                masks = final_masks(maps, boxes, labels, size, settings, not activate_map, rle)
             except InputError as error:
                 warn_of_stock(error, HOST)
             else:

@@ -35,6 +35,7 @@ from ..conventions import (
     numbered_rois,
     proposal_method,
 )
+from ..rle import wants_rle
 from ..stage import check_stock_methods
 from ..swap import mixin
 from .boxes import HOST, anchor_levels, as_dicts, check_generator, coder_of
@@ -156,5 +157,6 @@ class MasksMixin(InferenceMixin):
         result = super().postprocess(result, image_shapes, original_image_sizes)  # type: ignore[misc]
         for image, masks, size in zip(result, small, original_image_sizes, strict=False):
             if masks is not None:
-                image['masks'] = soft_masks(masks[:, 0], image['boxes'], size, settings)[:, None]
+                full: Any = soft_masks(masks[:, 0], image['boxes'], size, settings, wants_rle())
+                image['masks'] = full if wants_rle() else full[:, None]
         return result
