@@ -34,7 +34,7 @@ def choose_checkpoint(cfg: mmengine.Config, given: str | None = None) -> str:
     source = given or cfg.get('test_checkpoint')
     if not source:
         raise InputError(
-            f'{Path(cfg.filename).name} names no test_checkpoint. '
+            f'{Path(cfg.filename or "The config").name} names no test_checkpoint. '
             'Give a checkpoint after the config, or train one with `mmdet-asap train`.'
         )
     return fetch_checkpoint(source)

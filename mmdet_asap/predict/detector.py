@@ -1,34 +1,147 @@
-"""`Detector`: one call from pictures to detections."""
+"""`Detector`: one call from pictures to detections, on a config, a file or a built model."""
 
-from collections.abc import Sequence
-from typing import Any, overload
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, overload
 
 import numpy as np
 
+from ..errors import InputError
 from ..files import StrPath
 from .exported import open_file
-from .found import Found
+from .found import Backend, Found, size_of
+from .pictures import OnError, read_picture
+from .runtimes import RUNTIMES
+from .sources import is_path, read_ahead
+
+Picture = np.ndarray | StrPath  # (height, width, 3) uint8 in BGR, or its file
+
+_MOST_READ_AT_ONCE = 8  # files, which bounds the memory that a long list of them takes
 
 
 class Detector:
-    """An exported file. Call it on a BGR picture, or on a list of them, from any thread.
+    """Call it on a BGR picture, a picture's path, or a list of them, from any thread.
 
     Args:
-        runtime: 'torch' for a .pt2. For an .onnx, 'onnxruntime', the default, or 'openvino'.
-        threads: for an .onnx. The default is the runtime's. A .pt2 uses torch's threads.
+        source: an MMDetection config (a path, a shipped name or a `Config`), which is accelerated;
+            a file of `mmdet-asap export`; or a built model, which runs as it is. Detectron2's
+            comes as its `DefaultPredictor`.
+        checkpoint: a config's weights. The default is its `test_checkpoint`.
+        masks: 'pixels' gives a bool array, and 'rle' a list of COCO's run-length encodings.
+        runtime: for an .onnx, 'onnxruntime' or 'openvino'.
+        threads: an ONNX runtime's, or else torch's, which are those of the whole process.
+        device: such as 'cuda'. By default a config runs on the CPU, and a model where it is.
+        network: for a config, as for `accelerate`. It replaces the config's own.
+        classes: the name of each label, in place of the model's.
     """
 
     def __init__(
-        self, source: StrPath, *, runtime: str | None = None, threads: int | None = None
+        self,
+        source: Any,
+        checkpoint: StrPath | None = None,
+        *,
+        masks: Literal['pixels', 'rle'] = 'pixels',
+        runtime: str | None = None,
+        threads: int | None = None,
+        device: Any = None,
+        network: str | None = None,
+        classes: Sequence[str] | None = None,
     ) -> None:
-        self.backend = open_file(source, runtime, threads)
-        self.classes, self.final_score_thr = self.backend.classes, self.backend.final_score_thr
+        if masks not in ('pixels', 'rle'):
+            raise InputError(f"masks is {masks!r}: give 'pixels' or 'rle'.")
+        if threads is not None and (type(threads) is not int or threads < 1):
+            raise InputError(f'threads is {threads!r}: give 1 or more.')
+        self.masks, self.threads, self._file = masks, threads, None
+        self.backend: Backend
+        if is_exported(source):
+            _refuse('an exported file', checkpoint=checkpoint, network=network)
+            _refuse('an exported file', device=None if str(device) == 'cpu' else device)
+            self._file = os.path.abspath(os.path.expanduser(source)), runtime
+        else:
+            from .live import open_model
+
+            _refuse('a config or a built model', runtime=runtime)
+            if _is_config(source):
+                from .live.mmdet import load_model
+
+                source = load_model(source, checkpoint, device, network)
+            else:
+                _refuse('a built model', checkpoint=checkpoint, network=network)
+            self.backend = open_model(source, device)
+        self._start()
+        self.classes = list(self.backend.classes if classes is None else classes)
+        if not self.classes:
+            raise InputError("Cannot tell this model's classes. Name them with classes=[...].")
+        if len(self.backend.classes) not in (0, len(self.classes)):
+            raise InputError(
+                f'classes has {len(self.classes)} names: give {len(self.backend.classes)}.'
+            )
+
+    @property
+    def final_score_thr(self) -> float | Sequence[float] | None:
+        """The threshold that the model applies itself: one, one for each label, or None."""
+        return self.backend.final_score_thr
 
     @overload
-    def __call__(self, pictures: np.ndarray) -> Found: ...
+    def __call__(self, pictures: Picture) -> Found: ...
     @overload
-    def __call__(self, pictures: Sequence[np.ndarray]) -> list[Found]: ...
+    def __call__(self, pictures: list[Any] | tuple[Any, ...]) -> list[Found]: ...
     def __call__(self, pictures: Any) -> Any:
-        if isinstance(pictures, list | tuple):
-            return self.backend(pictures)
-        return self.backend([pictures])[0]
+        if not isinstance(pictures, list | tuple):
+            return self([pictures])[0]
+        step = _MOST_READ_AT_ONCE if any(map(is_path, pictures)) else len(pictures) or 1
+        batches = (pictures[first : first + step] for first in range(0, len(pictures), step))
+        return [found for batch in batches for found in self._detect(batch)]
+
+    def stream(
+        self, source: Any, on_error: OnError = None
+    ) -> Iterator[tuple[str | int, np.ndarray, Found]]:
+        """Yields (name, picture, found) for each picture of a source, and keeps none of them.
+
+        Args:
+            source: the path of a picture, a folder or a video, or an iterable of pictures or
+                paths. A name is a file's path, or else the picture's place.
+            on_error: is called with the InputError of a file that cannot be read, and the stream
+                goes on. By default the error is raised.
+        """
+        for name, picture in read_ahead(source, on_error):
+            yield name, picture, self._detect([picture])[0]
+
+    def _detect(self, pictures: Sequence[Any]) -> list[Found]:
+        arrays = [read_picture(own) if is_path(own) else own for own in pictures]
+        for picture in arrays:
+            size_of(picture)
+        return self.backend(arrays, self.masks == 'rle')
+
+    def _start(self) -> None:
+        """Does what each process must do for itself: a runtime's session cannot be pickled."""
+        is_onnx = self._file is not None and self._file[0].lower().endswith('.onnx')
+        if self._file:
+            self.backend = open_file(*self._file, self.threads if is_onnx else None)
+        if self.threads and not is_onnx:
+            import torch
+
+            torch.set_num_threads(self.threads)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), 'backend': None if self._file else self.backend}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+
+
+def is_exported(source: Any) -> bool:
+    return is_path(source) and os.fspath(source).lower().endswith(tuple(RUNTIMES.values()))
+
+
+def _is_config(source: Any) -> bool:
+    mmengine = sys.modules.get('mmengine')
+    return is_path(source) or (mmengine is not None and isinstance(source, mmengine.Config))
+
+
+def _refuse(kind: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise InputError(f'{name} is {value!r}, but {kind} takes none. Leave it out.')

@@ -21,7 +21,9 @@ class Backend(Protocol):
     """A loaded file or a live model. Threads may call it at the same time."""
 
     classes: list[str]
-    final_score_thr: float | Sequence[float] | None
+
+    @property
+    def final_score_thr(self) -> float | Sequence[float] | None: ...
 
     def __call__(self, pictures: Sequence[np.ndarray], rle: bool = False) -> list[Found]:
         """Each BGR picture's detections, which do not depend on the other pictures."""

@@ -314,7 +314,7 @@ def test_what_is_no_file_of_ours_or_no_picture_is_refused(cascade):
         with pytest.raises(InputError, match=cause):
             mmdet_asap.export.load(*arguments)
     detector, scene = mmdet_asap.export.load(ours), models.scenes()[0]
-    for wrong in (None, 'a.jpg', scene / 255, scene[:, :, 0], scene[:0], scene[None], [scene, 1]):
+    for wrong in (None, scene / 255, scene[:, :, 0], scene[:0], scene[None], [scene, 1]):
         with pytest.raises(InputError, match='uint8 array in BGR'):
             detector(wrong)
 

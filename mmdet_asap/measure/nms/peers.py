@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmdet_asap.export.runtimes import openvino_core
 from mmdet_asap.measure.timing import Call
+from mmdet_asap.predict.runtimes import openvino_core
 
 Peer = Callable[[Tensor, Tensor, float, int], Call]  # boxes, scores, IoU threshold, limit
 # (N, 4) boxes, (N, C) scores, IoU and score thresholds, limit. Rows kept are (0, class, box).
