@@ -5,13 +5,16 @@ output to it alone.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .backend import Conv
+from .backend import Activation, Conv
+from .fp32 import PackedLinear
 from .packing import Fuser, Packer, StockCaller, Unfused
+from .tensors import large_map
 
 
 class Residual:
@@ -57,6 +60,9 @@ def chain(layers: Sequence[Any], packer: Packer) -> Callable[[Any], Any]:
             norm = rest.pop(0) if rest and packer.is_norm(rest[0]) else None
             activation = rest.pop(0) if rest and packer.activation(rest[0]) else None
             steps.append(packer.conv(layer, norm, activation))
+        elif rest and (fused := _activated_linear(layer, rest[0])):
+            steps.append(fused)
+            del rest[0]
         else:
             steps.append(layer if type(layer) is StockCaller else layer.forward)
 
@@ -72,6 +78,18 @@ def chain(layers: Sequence[Any], packer: Packer) -> Callable[[Any], Any]:
     return forward
 
 
+def _activated_linear(layer: Any, following: Any) -> Callable[[Tensor], Tensor] | None:
+    packed, name = (
+        vars(layer).get('forward'),
+        {nn.ReLU: 'relu', nn.GELU: 'gelu'}.get(type(following)),
+    )
+    if not (isinstance(packed, PackedLinear) and name):
+        return None
+    if getattr(following, 'approximate', 'none') != 'none':
+        return None
+    return partial(packed.activated, activation=Activation(name, call=following.forward))
+
+
 def max_pool_3x3_s2(input: Tensor) -> Tensor:
     """MaxPool2d(3, 2, 1), without the int64 indices that torch always writes on a CPU."""
     if not (input.is_cpu and input.shape[-1] % 2 == input.shape[-2] % 2 == 0):
@@ -82,6 +100,17 @@ def max_pool_3x3_s2(input: Tensor) -> Tensor:
         torch.maximum(peaks[..., 1:, :], odd[..., :-1, :], out=peaks[..., 1:, :])
         input = peaks.mT
     return input
+
+
+def upsampled(coarse: Tensor, size: Sequence[int]) -> Tensor:
+    """Resizes maps by their nearest cells."""
+    batch, channels, height, width = coarse.shape
+    is_double = coarse.is_cpu and size == (2 * height, 2 * width)
+    fine = large_map((batch, channels, *size), coarse.dtype) if is_double else None
+    if fine is None:
+        return nn.functional.interpolate(coarse, size=size)
+    fine.view(batch, channels, height, 2, width, 2).copy_(coarse[:, :, :, None, :, None])
+    return fine
 
 
 def _max_pool(pool: nn.MaxPool2d, packer: Packer) -> Callable[[Tensor], Tensor] | None:

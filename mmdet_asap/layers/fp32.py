@@ -11,10 +11,11 @@ from torch.nn.utils import fuse_conv_bn_weights
 
 from ..ops.layers import WinogradWeights, winograd, winograd_weights
 from ..ops.runtime.toolchain import instruction_set
-from .backend import Backend, Conv, ConvNormAct, finish
-from .tensors import large_map, met_nan
+from .backend import Activation, Backend, Conv, ConvNormAct, finish
+from .tensors import are_finite, large_map, met_nan
 
-_LARGE_WEIGHT = 1 << 19  # values. MKL is as fast as oneDNN on smaller linear layers.
+# torch's own fp32 product is as fast for a linear layer with fewer weights, or for fewer products.
+_LEAST_WEIGHTS, _LEAST_PRODUCTS = 1 << 13, 1 << 22
 
 # Before oneDNN 3.4, a channels-last kernel is built from freed memory if torch's cache of
 # descriptors outlasts oneDNN's cache of kernels. With one entry, each layer displaces the last.
@@ -65,7 +66,7 @@ class OneDNN(Backend):
         return PackedConv(layer, self.dtype)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
-        return PackedLinear(weight, bias, self.dtype) if weight.numel() >= _LARGE_WEIGHT else None
+        return PackedLinear(weight, bias, self.dtype) if weight.numel() >= _LEAST_WEIGHTS else None
 
 
 class PackedConv:
@@ -184,10 +185,18 @@ class PackedLinear:
         self.packed: Tensor | None = None
 
     def __call__(self, input: Tensor) -> Tensor:
-        x = input.to(self.dtype)
-        if not x.numel():
-            return F.linear(x, self.weight.to(x), self.bias)
+        return self.activated(input, Activation())
+
+    def activated(self, input: Tensor, activation: Activation) -> Tensor:
+        """Applies the layer, and then ReLU, the exact GELU or nothing."""
+        x, (name, _, call) = input.to(self.dtype), activation
+        rows = x.shape[:-1].numel()
+        products = max(rows, 8) * self.weight.numel()  # fewer rows take as long as eight
+        if not rows or (products < _LEAST_PRODUCTS and self.dtype == torch.float32):
+            return finish(F.linear(x, self.weight.to(x), self.bias), None, call)
+        if name == 'relu' and (met_nan.get() or not are_finite([x])):
+            return finish(self(x), None, call)
         if self.packed is None:
-            weight, rows = self.weight.detach().to(x), x.shape[:-1].numel()
-            self.packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-        return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.bias, 'none', [], '')
+            self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight.detach().to(x), rows)
+        multiply = torch.ops.mkldnn._linear_pointwise.default
+        return multiply(x, self.packed, self.bias, name, [], 'none' if name == 'gelu' else '')

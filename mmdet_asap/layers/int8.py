@@ -50,7 +50,8 @@ class OneDNNInt8(OneDNN):
         return Int8Conv(layer) if gains else super().conv(layer)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
-        return Int8Linear(weight, bias) if min(weight.shape) >= _LEAST_PRODUCTS else None
+        gains = min(weight.shape) >= _LEAST_PRODUCTS
+        return Int8Linear(weight, bias) if gains else super().linear(weight, bias)
 
 
 def _quantized(weight: Tensor) -> tuple[Tensor, Tensor]:

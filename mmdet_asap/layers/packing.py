@@ -18,7 +18,16 @@ from torch.nn.modules.utils import _pair
 
 from .backend import Activation, Backend, Conv, ConvNormAct, Geometry, Norm, finish
 from .code import Code, is_library_code, is_ours, read_code
-from .tensors import are_finite, autocast, contiguous, map_floats, maps_in, met_nan, without_bf16
+from .tensors import (
+    are_finite,
+    autocast,
+    contiguous,
+    map_floats,
+    maps_in,
+    met_nan,
+    weight_of,
+    without_bf16,
+)
 
 # Makes the fused `forward` of a twin whose children are ready, or None if it cannot.
 Fuser = Callable[[Any, 'Packer'], Callable[..., Any] | None]
@@ -52,6 +61,7 @@ class LayerTable:
     needs_contiguous: Callable[[str], bool] = lambda name: False
     # Classes and functions whose calls of `view` suit channels-last maps.
     safe_views: Collection[str] = ()
+    safe_mixins: tuple[type, ...] = ()  # ours that suit them, with the stock code beneath
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -84,6 +94,8 @@ def why_no_twin(
     if code.foreign or replaced or isinstance(module, torch.jit.ScriptModule):
         what = code.foreign or f'its {replaced[0] if replaced else "script"}'
         return f'{what} is your own code, which may expect contiguous maps', code
+    if issubclass(kind, table.safe_mixins):
+        return '', code
     if is_opaque or any(map(table.needs_contiguous, code.modules)):
         return 'its compiled ops need contiguous maps', code
     if code.views.difference(table.safe_views):
@@ -207,7 +219,7 @@ class Packer:
         return self.twins[key]
 
     def _leave(self, module: nn.Module, path: str, reason: str) -> None:
-        if next(module.parameters(), None) is not None:  # others, such as losses, cost little
+        if weight_of(module) is not None:  # others, such as losses, cost little
             self.left[path] = reason
 
     def _replace_lists(self, state: dict[str, Any], module: nn.Module, children: dict) -> None:

@@ -89,8 +89,11 @@ uint64_t check_attention(uint64_t digest) {
   const float hostile[] = {NAN, INFINITY, -INFINITY, 3e38f, -3e9f, 0, 1};
   for (float& at : locations) at = engine() % 5 ? at * 0.7f + 0.5f : hostile[engine() % 7];
   vector<float> out(2 * queries * heads * channels, NAN);
+  const int64_t corners = 2 * (engine() % 3);  // of the references, if there are any
+  const auto references = noise(2 * queries * 2 * corners);
   deformable_attention({values.data(), shapes, locations.data(), weights.data(), out.data(), cells,
-                        queries, heads, channels, 2, points, false},
+                        queries, heads, channels, 2, points, false,
+                        corners ? references.data() : nullptr, corners},
                        0, 2 * queries);
   for (float sum : out) {
     expect(std::abs(sum) <= 2 * points, "a hostile point harmed the sum");

@@ -50,6 +50,27 @@ def test_a_point_that_is_outside_or_not_finite_adds_nothing(where):
     assert deformable_attention(value, shapes, spoilt, weights).equal(expected)
 
 
+@pytest.mark.parametrize('corners', [2, 4])
+@pytest.mark.parametrize('sizes', [(8, 32, 4), (3, 21, 5)])
+def test_with_references_it_takes_offsets_and_logits(sizes, corners):
+    value, shapes, offsets, logits = case(*sizes)
+    offsets, logits, references = 3 * offsets - 1, 200 * logits**9, torch.rand(2, 300, 3, corners)
+    own = references[:, :, None, :, None]
+    steps = (
+        own[..., 2:] / 2 / sizes[2] if corners == 4 else 1 / torch.tensor(shapes).flip(1)[:, None]
+    )
+    weights = logits.flatten(3).softmax(3).view_as(logits)
+    expected = reference(value, shapes, own[..., :2] + offsets * steps, weights)
+    found = deformable_attention(value, shapes, offsets, logits, references)
+    torch.testing.assert_close(found.double(), expected, atol=2e-5, rtol=0)
+
+
+def test_a_value_that_is_not_finite_reaches_only_the_points_beside_it():
+    value, shapes, locations, weights = case(shapes=[[9, 13]])
+    value[:, 0], locations = torch.nan, locations.abs() + 0.3
+    assert deformable_attention(value, shapes, locations, weights).isfinite().all()
+
+
 def test_threads_and_layouts_change_no_bit():
     value, shapes, locations, weights = case()
     expected, before = (
@@ -74,6 +95,7 @@ def test_nothing_to_sample_and_misfits():
         'they must agree': (value[:, 1:], shapes, locations, weights),
         'locations has shape': (value, shapes, locations[:, :, :1], weights),
         'weights has shape': (value, shapes, locations, weights[:, 1:]),
+        'references has shape': (value, shapes, locations, weights, torch.rand(2, 300, 3, 3)),
         'each side is 0 to': (value, [[-9, -13], *shapes[1:]], locations, weights),
         'no gradient': (value.clone().requires_grad_(), shapes, locations, weights),
     }.items():

@@ -8,24 +8,28 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from mmcv import cnn
-from mmcv.cnn.bricks.transformer import FFN
+from mmcv.cnn.bricks.transformer import FFN, MultiheadAttention
 from mmdet import models
 from mmdet.models.backbones.csp_darknet import Focus
 from mmdet.models.backbones.resnet import BasicBlock, Bottleneck
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmdet.models.dense_heads.base_mask_head import BaseMaskHead
+from mmdet.models.detectors import DetectionTransformer
 from mmdet.models.layers import FrozenBatchNorm2d
 from mmdet.models.roi_heads.shared_heads import ResLayer
 from mmengine.model import ImgDataPreprocessor
 from torch import Tensor, nn
 
-from ...layers.blocks import FUSERS, Residual, chain, has_stock_module
+from ...layers.blocks import FUSERS, Residual, chain, has_stock_module, upsampled
 from ...layers.packing import LayerTable, Packer, runs_as
-from ...layers.tensors import large_map, weight_of
+from ...layers.tensors import weight_of
 from ..layers import PackedLayers, RawOutputs, detector_call, layer_parts, runs_library_code
 from ..stage import has_stock_methods
 from ..swap import Rank, mixin, stock_class
 from ..table import Part, joined, without_row
+from . import transformers
+from .attention import AttentionMixin
+from .mask_decoders import MaskFormerDecoderMixin
 from .mmcv_ops import holds_ops
 from .roi_heads import ExtractorMixin
 from .settings import MMDetMixin
@@ -43,6 +47,7 @@ _PLAIN_HEADS = (
 )
 _IN_FP32 = 'fc_cls', 'fc_reg', 'retina_reg', 'conv_logits'
 _HEADS = BaseDenseHead, BaseMaskHead, models.BBoxHead, models.FCNMaskHead, models.BaseRoIHead
+_DETECTORS = models.SingleStageDetector, models.TwoStageDetector, models.RPN, DetectionTransformer
 _PASS_MAPS = (
     *('predict', 'extract_feat'),
     *('predict_bbox', 'predict_mask', '_bbox_forward', '_mask_forward', '_refine_roi'),
@@ -58,7 +63,7 @@ def _takes_precision(path: str, module: nn.Module) -> bool | None:
     is_hidden = (
         any(runs_as(kind, head) for head in _PLAIN_HEADS)
         or (isinstance(module, cnn.ConvModule) and module.with_activation)
-        or isinstance(module, FFN)
+        or isinstance(module, FFN | MultiheadAttention | AttentionMixin)
         or (isinstance(module, nn.Linear) and parent.endswith('fcs'))
     )
     return is_hidden or None
@@ -127,7 +132,7 @@ def _fpn(fpn: Any, packer: Packer) -> Forward:
         assert len(inputs) == expected  # as in stock
         laterals: list[Tensor] = []
         for conv, x in zip(reversed(convs), reversed(inputs[levels]), strict=True):
-            above = _upsampled(laterals[0], x.shape[2:]) if laterals else None
+            above = upsampled(laterals[0], x.shape[2:]) if laterals else None
             laterals.insert(0, conv(x, above, inplace=True))
         maps = [outputs[level](x) for level, x in enumerate(laterals)]
         sources = dict(on_input=inputs[levels][-1], on_lateral=laterals[-1], on_output=maps[-1])
@@ -141,16 +146,6 @@ def _fpn(fpn: Any, packer: Packer) -> Forward:
         return tuple(maps)
 
     return forward
-
-
-def _upsampled(coarse: Tensor, size: Sequence[int]) -> Tensor:
-    batch, channels, height, width = coarse.shape
-    is_double = coarse.is_cpu and size == (2 * height, 2 * width)
-    fine = large_map((batch, channels, *size), coarse.dtype) if is_double else None
-    if fine is None:
-        return F.interpolate(coarse, size=size)
-    fine.view(batch, channels, height, 2, width, 2).copy_(coarse[:, :, :, None, :, None])
-    return fine
 
 
 def _focus(focus: Any, packer: Packer) -> Forward:
@@ -184,6 +179,7 @@ LAYERS = LayerTable(
     _takes_precision,
     fusers={
         **FUSERS,
+        **transformers.FUSERS,
         cnn.ConvModule: _conv_module,
         BasicBlock: partial(_residual, depth=2),
         Bottleneck: partial(_residual, depth=3),
@@ -203,7 +199,9 @@ LAYERS = LayerTable(
         *('conv_ws_2d', 'ConvAWS2d', 'NormedConv2d', 'LayerScale', 'BBoxHead'),
         *('SwinTransformer', 'ShiftWindowMSA', 'WindowMSA', 'PatchMerging'),
         *('ContextBlock', '_NonLocalNd', 'RSoftmax', 'SplitAttentionConv2d'),
+        *('ConditionalAttention', 'MSDeformAttnPixelDecoder', 'SinePositionalEncoding'),
     },
+    safe_mixins=(AttentionMixin, MaskFormerDecoderMixin),
 )
 
 
@@ -252,7 +250,7 @@ def _with_layers(module: nn.Module, path: str = '') -> Iterator[tuple[str, nn.Mo
 
 def _raw_outputs(detector: Any) -> RawOutputs:
     """Returns the parts whose maps only a packed part or one of our stages reads."""
-    if not _predicts_as(detector, models.SingleStageDetector, models.TwoStageDetector, models.RPN):
+    if not _predicts_as(detector, *_DETECTORS):
         return {}
     heads = dict(_with_layers(detector))
     trunk = [heads.pop(name) for name in ('backbone', 'neck') if name in heads]

@@ -17,6 +17,7 @@ from ..table import Choice, Part, Row, entry_of, joined, replace, stage_part, sw
 from .attention import AttentionMixin
 from .dense_heads import DenseHeadMixin, GFLMixin, TOODMixin, YOLOXMixin
 from .extra_options import check_extra_options, is_our_nms, needs_our_code, refuse_merge
+from .mask_decoders import Mask2FormerDecoderMixin, MaskFormerDecoderMixin
 from .mmcv_ops import guard_of
 from .own_code import POST_PROCESSING, OwnCodeMixin
 from .query_heads import QueryHeadMixin
@@ -50,7 +51,7 @@ HEADS: dict[type, Any] = {
     **{mixin.replaces: mixin for mixin in _STAGE_MIXINS},
     **dict.fromkeys(_DECODE_THEIR_OWN_WAY, OwnCodeMixin),
     **dict.fromkeys((dense_heads.CenterNetHead, dense_heads.GroundingDINOHead), _NO_NMS),
-    **dict.fromkeys((dense_heads.MaskFormerHead, dense_heads.EmbeddingRPNHead), _NO_NMS),
+    dense_heads.EmbeddingRPNHead: _NO_NMS,
     **dict.fromkeys(
         (dense_heads.YOLACTHead, roi_heads.bbox_heads.MultiInstanceBBoxHead), _OTHER_NMS
     ),
@@ -58,6 +59,7 @@ HEADS: dict[type, Any] = {
     roi_heads.DIIHead: _NO_NMS,
     dense_heads.CascadeRPNHead: None,  # it only hands the work to its stages
 }
+_DECODERS = {own.replaces: own for own in (MaskFormerDecoderMixin, Mask2FormerDecoderMixin)}
 # For a head that will get its config with each call.
 _ANY_CONFIG = dict(nms=dict(type='nms', iou_threshold=0.5))
 
@@ -70,6 +72,8 @@ def stage_parts(model: nn.Module) -> Iterator[Part]:
             yield stage_part(path, module, MaskHeadMixin, cfg)
         elif isinstance(module, AttentionMixin.replaces):
             yield stage_part(path, module, AttentionMixin)
+        elif decoder := entry_of(module, _DECODERS):
+            yield stage_part(path, module, decoder)
         elif isinstance(module, BaseRoIExtractor):
             yield _extractor_part(path, module)
         elif entry := entry_of(module, HEADS):

@@ -13,6 +13,10 @@ struct AttentionProblem {
   float* out;             // (batch, queries, heads, channels)
   int64_t cells, queries, heads, channels, levels, per_level;
   bool bfloat16;
+  // (batch, queries, levels, 2 or 4) points or boxes. If given, `points` holds offsets from them,
+  // and `weights` holds logits.
+  const float* references = nullptr;
+  int64_t reference_size = 0;
 };
 
 // Computes the batch's queries from `first` up to `end`.

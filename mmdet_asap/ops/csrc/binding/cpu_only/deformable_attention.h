@@ -8,8 +8,9 @@ namespace asap {
 namespace {
 
 Tensor deformable_attention(const Tensor& value, const Tensor& shapes, const Tensor& locations,
-                            const Tensor& weights) {
-  constexpr int64_t kMaxSide = 1 << 15, kMaxCells = 1 << 29, kQueriesPerJob = 256;
+                            const Tensor& weights, const c10::optional<Tensor>& references) {
+  constexpr int64_t kMaxSide = 1 << 15, kMaxCells = 1 << 29, kMaxChannels = 1 << 20;
+  constexpr int64_t kQueriesPerJob = 256;
   TORCH_CHECK_VALUE(value.dim() == 4, "value has shape ", value.sizes(),
                     ": pass (batch, cells, heads, channels).");
   TORCH_CHECK_VALUE(shapes.dim() == 2 && shapes.size(1) == 2, "shapes has shape ", shapes.sizes(),
@@ -21,8 +22,19 @@ Tensor deformable_attention(const Tensor& value, const Tensor& shapes, const Ten
                     ", queries, ", value.size(2), ", ", shapes.size(0), ", points, 2).");
   TORCH_CHECK_VALUE(weights.sizes() == locations.sizes().slice(0, 5), "weights has shape ",
                     weights.sizes(), ": pass ", locations.sizes().slice(0, 5), ".");
+  TORCH_CHECK_VALUE(value.size(2) * value.size(3) <= kMaxChannels, "value has shape ", value.sizes(),
+                    ": all heads together may have ", kMaxChannels, " channels.");
   Arguments arguments(value);
   cpu::AttentionProblem problem;
+  if (references) {
+    const IntArrayRef own = references->sizes();
+    TORCH_CHECK_VALUE(own.size() == 4 && own.slice(0, 2) == locations.sizes().slice(0, 2) &&
+                          own[2] == shapes.size(0) && (own[3] == 2 || own[3] == 4),
+                      "references has shape ", own, ": pass (", value.size(0), ", ",
+                      locations.size(1), ", ", shapes.size(0), ", 2 or 4).");
+    problem.references = arguments.dense<float>(*references, at::kFloat);
+    problem.reference_size = own[3];
+  }
   problem.shapes = arguments.dense<int64_t>(shapes, at::kLong);
   int64_t cells = 0;
   for (int64_t level = 0; level < shapes.size(0); ++level) {
@@ -53,7 +65,8 @@ Tensor deformable_attention(const Tensor& value, const Tensor& shapes, const Ten
 }
 
 ASAP_OP(deformable_attention, deformable_attention,
-        "(Tensor value, Tensor shapes, Tensor locations, Tensor weights) -> Tensor")
+        "(Tensor value, Tensor shapes, Tensor locations, Tensor weights, "
+        "Tensor? references=None) -> Tensor")
 
 }  // namespace
 }  // namespace asap
