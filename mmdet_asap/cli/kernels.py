@@ -33,12 +33,13 @@ def main(argv: Sequence[str]) -> None:
     from mmdet_asap.measure.kernels.run import Run
     from mmdet_asap.measure.machine import choose_device
     from mmdet_asap.measure.report import printable
-    from mmdet_asap.measure.timing import rounds_in
+    from mmdet_asap.measure.timing import TURN
 
     refuse_foreign(args.out, _MARK, 'a report of `mmdet-asap kernels`')
-    run = Run(choose_device(args.device), rounds_in(args.seconds), check_output(args.out))
-    run.everything(args.boxes)
-    print(run.page.text())
+    run = Run(
+        choose_device(args.device), max(1, round(args.seconds / TURN)), check_output(args.out)
+    )
+    print(run.everything(args.boxes))
     print(printable(f'Saved {args.out}. Nothing was sent.'))
     if run.failed:
         sys.exit(1)

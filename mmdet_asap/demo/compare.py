@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
@@ -19,11 +18,9 @@ import mmdet_asap
 from mmdet_asap.files import replacing
 from mmdet_asap.hosts.mmdet.rpn import set_gamma
 from mmdet_asap.measure.choices import choose
-from mmdet_asap.measure.detectors import load_pair
+from mmdet_asap.measure.detectors import ConfigSubject, load_pair
 from mmdet_asap.measure.fps.compare import ACCELERATED, STOCK, Step
-from mmdet_asap.measure.inputs import Inputs
-from mmdet_asap.measure.timed import STAGES, TimedDetector, take_turns, warm_up
-from mmdet_asap.measure.timed_mmdet import timed
+from mmdet_asap.measure.subjects import STAGES, Inputs, take_turns
 
 MIN_SCORE = 0.5
 SCENES = 2
@@ -35,59 +32,51 @@ _TIMES = {
 }
 
 Colour = tuple[float, float, float]
+Comparison = Mapping[Step, ConfigSubject]
 
 
-class Comparison(NamedTuple):
-    runs: dict[Step, TimedDetector]
-    dataset: Any
-
-
-@torch.no_grad()
 def compare(config: str, *, images: int, gamma: float) -> Comparison:
     """Times a config of `configs/demo` on the CPU. `gamma` goes to the accelerated RPN."""
     inputs = Inputs([mmdet_asap.config(f'demo/{config}')], max_images=images)
     (choice,) = choose(inputs, ())
     stock, ours = load_pair(choice, inputs)
     set_gamma(ours.model, gamma)
-    steps = {STOCK: stock, ACCELERATED: ours}
-    timers = [timed(detector, inputs.device) for detector in steps.values()]
-    warm_up(timers, 1)
-    for index in range(images):
-        take_turns(timers, index)
-    return Comparison(dict(zip(steps, timers, strict=True)), stock.dataset)
+    for index in (0, *range(images)):  # The first turn warms up, and the second replaces it.
+        take_turns([stock, ours], index)
+    return {STOCK: stock, ACCELERATED: ours}
 
 
 def print_table(comparisons: Mapping[str, Comparison]) -> None:
     table = Table('', box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
     for heading in ('mAP', *_TIMES.values()):
         table.add_column(heading, justify='right')
-    for name, (runs, _) in comparisons.items():
+    for name, runs in comparisons.items():
         table.add_row(name, style='bold')
         for step, run in runs.items():
             assert run.truth
-            ap = run.truth.average_precision(run.detections)['ap']
+            ap = run.truth.average_precision(run.results)['ap']
             table.add_row(f' {step.name}', f'{ap:.1f}', *_times(run, runs[STOCK]))
     Console().print(table)
 
 
-def _times(run: TimedDetector, stock: TimedDetector) -> Iterator[str]:
+def _times(run: ConfigSubject, stock: ConfigSubject) -> Iterator[str]:
     for key in _TIMES:
         ms, before = median(run.series(key)), median(stock.series(key))
         gain = f'{before / ms:.1f}x' if ms and run is not stock else ''
         yield f'{ms:.{1 if key == "ms" else 2}f} {gain:>5}' if ms else ''
 
 
-def save_picture(comparison: Comparison, detector: str, path: Path) -> None:
+def save_picture(runs: Comparison, detector: str, path: Path) -> None:
     """Saves the first scenes, one a row, with boxes coloured by class."""
-    runs, dataset = comparison
+    dataset = runs[STOCK].dataset
     colours = [(r / 255, g / 255, b / 255) for r, g, b in dataset.metainfo['palette']]
-    rows = min(SCENES, len(runs[STOCK].detections))
+    rows = min(SCENES, len(runs[STOCK].results))
     figure = Figure(figsize=(12, 4.7 * rows + 0.7), layout='constrained')
     grid = figure.subplots(rows, 2, squeeze=False)
     for column, (name, step) in enumerate({'Greedy NMS': STOCK, 'ASAP-NMS': ACCELERATED}.items()):
         for row in range(rows):
             scene = dataset.get_data_info(row)
-            _draw(grid[row, column], scene, runs[step].detections[row], name, colours)
+            _draw(grid[row, column], scene, runs[step].results[row].rows, name, colours)
     figure.suptitle(f'{detector}: detections that score {MIN_SCORE} or more')
     legend = [
         Patch(fill=False, edgecolor=colour, linewidth=2, label=name)

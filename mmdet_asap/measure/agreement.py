@@ -1,22 +1,15 @@
-"""How much of a reference's result a rival gives too."""
+"""How much of a reference's result another result holds too."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
+SAME_IOU = 0.75
 _TOLERANCE = 0.02  # pixels; two decoders differ by rounding
 _CHUNK = 1024  # rows a pass, which keeps the memory linear
-SAME_IOU = 0.75
-
-
-def find_twins(boxes: Tensor, reference: Tensor) -> Tensor:
-    """For each row of `boxes`, the row of `reference` that equals it but for rounding, or -1."""
-    if not len(boxes) or not len(reference):
-        return boxes.new_full((len(boxes),), -1, dtype=torch.long)
-    twins = []
-    for chunk in boxes.split(_CHUNK):
-        distances, rows = torch.cdist(chunk.float(), reference.float(), p=torch.inf).min(1)
-        twins.append(torch.where(distances <= _TOLERANCE, rows, -1))
-    return torch.cat(twins)
 
 
 def agreement(result: Tensor, reference: Tensor) -> float:
@@ -25,42 +18,57 @@ def agreement(result: Tensor, reference: Tensor) -> float:
     A result is (K,) indices, or (K, D) rows such as boxes with their labels.
     """
     shorter, longer = sorted((result.cpu(), reference.cpu()), key=len)
-    if not len(longer):
-        return 100.0
-    shared = torch.isin(longer, shorter) if longer.ndim == 1 else find_twins(longer, shorter) >= 0
+    if not len(shorter):
+        return 0.0 if len(longer) else 100.0
+    if longer.ndim == 1:
+        shared = torch.isin(longer, shorter)
+    else:
+        distances = (
+            torch.cdist(own.float(), shorter.float(), p=torch.inf) for own in longer.split(_CHUNK)
+        )
+        shared = torch.cat([own.amin(1) <= _TOLERANCE for own in distances])
     return 100 * min(int(shared.sum()), len(shorter)) / len(longer)
 
 
-def _ious(boxes: Tensor, others: Tensor) -> Tensor:
-    """The tables of whole detectors use this file, and need no MMDetection."""
-    starts = torch.maximum(boxes[:, None, :2], others[:, :2])
-    shared = (torch.minimum(boxes[:, None, 2:], others[:, 2:]) - starts).clamp(min=0).prod(2)
-    first, second = ((own[:, 2:] - own[:, :2]).prod(1) for own in (boxes, others))
-    return shared / (first[:, None] + second - shared).clamp(min=1e-6)
+def match(shapes: Any, others: Any, least_iou: float) -> np.ndarray:
+    """Pairs (K, 4) boxes, or lists of RLE masks, one to one and the best IoU first.
+
+    Returns the IoU of each of `shapes` with its partner, or 0 if it has none.
+    """
+    from pycocotools.mask import iou
+
+    best, taken = np.zeros(len(shapes)), set()
+    if len(shapes) and len(others):
+        if not isinstance(shapes, list):
+            shapes, others = (np.hstack([b[:, :2], b[:, 2:] - b[:, :2]]) for b in (shapes, others))
+        ious = iou(shapes, others, [0] * len(others))
+        for row, column in sorted(
+            np.argwhere(ious >= least_iou).tolist(), key=lambda at: -ious[at[0], at[1]]
+        ):
+            if not best[row] and column not in taken:
+                best[row] = ious[row, column]
+                taken.add(column)
+    return best
 
 
-def match(boxes: Tensor, others: Tensor, least_iou: float) -> Tensor:
-    """Pairs boxes one to one, the best IoU first. Gives each box's IoU, or 0 for no partner."""
-    pairs: list[tuple[float, int, int]] = []
-    for first in range(0, len(boxes), _CHUNK):
-        ious = _ious(boxes[first : first + _CHUNK], others)
-        rows, columns = (ious >= least_iou).nonzero().T
-        found = (-ious[rows, columns], rows + first, columns)
-        pairs += zip(*(part.tolist() for part in found), strict=True)
-    best, taken = [0.0] * len(boxes), set()
-    for negative_iou, row, column in sorted(pairs):
-        if not best[row] and column not in taken:
-            best[row] = -negative_iou
-            taken.add(column)
-    return torch.tensor(best)
+def shared_detections(rows: Any, reference: Any, *, masks: Sequence[Any] = ()) -> int:
+    """How many (K, 6) detections have a partner of their label in `reference`, at `SAME_IOU`.
 
+    With `masks`, the RLEs of both, the IoU is that of the masks. Equal shapes always pair off.
+    """
+    both = np.asarray(rows, float), np.asarray(reference, float)
+    count = 0
+    for label in np.unique(both[0][:, 5]):
+        places = [np.flatnonzero(own[:, 5] == label) for own in both]
+        if masks:
+            from pycocotools.mask import area
 
-def shared_detections(rows: Tensor, reference: Tensor) -> int:
-    """How many (K, 6) detections have a partner of their label in `reference`, at `SAME_IOU`."""
-    # The margin lets a box that clipping has flattened match itself.
-    grown = [own[:, :4] + own.new_tensor([-0.5, -0.5, 0.5, 0.5]) for own in (rows, reference)]
-    labels = rows[:, 5], reference[:, 5]
-    return sum(
-        int(match(grown[0][labels[0] == c], grown[1][labels[1] == c], SAME_IOU).count_nonzero())
-        for c in labels[0].unique()
-    )
+            shapes = [[own[i] for i in at] for own, at in zip(masks, places, strict=True)]
+            count += min(sum(not area(mask) for mask in own) for own in shapes)
+        else:
+            # The margin lets a box that clipping has flattened match itself.
+            shapes = [
+                own[at, :4] + [-0.5, -0.5, 0.5, 0.5] for own, at in zip(both, places, strict=True)
+            ]
+        count += int(np.count_nonzero(match(shapes[0], shapes[1], SAME_IOU)))
+    return count

@@ -12,8 +12,8 @@ from mmengine.registry import init_default_scope
 from mmdet_asap.engine.checkpoints import choose_checkpoint, read_checkpoint
 from mmdet_asap.engine.configs import config, load_config
 from mmdet_asap.errors import InputError
-from mmdet_asap.measure.inputs import Inputs
 from mmdet_asap.measure.report import printable
+from mmdet_asap.measure.subjects import Inputs
 
 
 class Choice(NamedTuple):

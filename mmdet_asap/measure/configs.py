@@ -1,22 +1,18 @@
-"""Finds what a config asks of this package, and takes it out."""
+"""Finds what a config asks of this package, takes it out, and writes the lines that put it in."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from mmdet.registry import HOOKS
 from mmengine import Config
 from torch import nn
 
-import mmdet_asap
 from mmdet_asap.engine.configs import sections
-from mmdet_asap.errors import InputError
+from mmdet_asap.engine.models import HOOK_KEYS, asap_hooks, hooks_of
 from mmdet_asap.hosts.mmdet.extra_options import drop_extra_options, needs_our_code
 from mmdet_asap.hosts.mmdet.rpn import greedy_config, needs_our_stage
 from mmdet_asap.hosts.mmdet.two_scale import TwoScaleMixin
 from mmdet_asap.hosts.swap import class_without
-
-HOOK_KEYS = ('default_hooks', 'custom_hooks')
 
 
 def kind_of(section: Mapping[str, Any], key: str = 'type') -> str:
@@ -34,21 +30,6 @@ def is_ours(module: nn.Module) -> bool:
     """Tells whether our code runs in the module. Two scales are the baseline's too."""
     bases = class_without(module, TwoScaleMixin).__mro__
     return any(kind.__module__.startswith('mmdet_asap.') for kind in bases)
-
-
-def asap_hooks(node: Any) -> Iterator[dict[str, Any]]:
-    """The sections under `node` that build an ASAPHook, or a subclass of it."""
-    for part in sections(node):
-        kind = part.get('type')
-        found = HOOKS.get(kind) if isinstance(kind, str) else kind
-        if isinstance(found, type) and issubclass(found, mmdet_asap.ASAPHook):
-            yield part
-        elif found is None and 'asap' in str(kind).lower():
-            raise InputError(f"There is no hook {kind!r}. Write type='mmdet_asap.ASAPHook'.")
-
-
-def hooks_of(cfg: Config) -> list[dict[str, Any]]:
-    return list(asap_hooks([cfg.get(key) for key in HOOK_KEYS]))
 
 
 def _options(cfg: Config) -> list[dict[str, Any]]:
@@ -113,3 +94,40 @@ def unmeasured(cfg: Config, *keys: str) -> list[str]:
 
 def uses_autocast(cfg: Config) -> bool:
     return bool((cfg.get('test_cfg') or {}).get('fp16'))
+
+
+def config_lines(cfg: Config, options: dict[str, Any], **sections: Any) -> str:
+    """Python that accelerates the config's model with these options of `accelerated`.
+
+    Without `sections`, which are merged into the model's, it may also end the config's own file.
+    """
+    model, key = cfg.model, type_key(cfg.model)
+    keys: dict[str, Any] = {}
+    if kind_of(model, key) != 'accelerated':
+        keys = {key: 'mmdet_asap.accelerated', 'base_type': model[key]}
+    # None needs saying only where it undoes the config's own value.
+    keys.update({k: v for k, v in options.items() if v is not None or model.get(k) is not None})
+    lines = []
+    for name in HOOK_KEYS:  # A hook acts after the model is built, so it would win.
+        hooks = copy.deepcopy(cfg.get(name))
+        stale = [(h, k) for h in asap_hooks(hooks) for k in options if h.get(k) is not None]
+        for hook, option in stale:
+            hook[option] = None
+        if stale:
+            lines.append(f'{name} = {_source(hooks)}')
+    # A second `model = dict(...)` in one file would drop the first.
+    earlier = [] if sections else ["locals().get('model', {})"]
+    arguments = [*earlier, *(f'{k}={_source(v)}' for k, v in {**keys, **sections}.items())]
+    return '\n'.join([*lines, f'model = dict({", ".join(arguments)})'])
+
+
+def _source(value: Any) -> str:
+    if isinstance(value, dict):
+        if all(str(key).isidentifier() for key in value):
+            return f'dict({", ".join(f"{k}={_source(v)}" for k, v in value.items())})'
+        return f'{{{", ".join(f"{k!r}: {_source(v)}" for k, v in value.items())}}}'
+    if isinstance(value, list):
+        return f'[{", ".join(map(_source, value))}]'
+    if callable(value):  # A registry finds a class by its import path.
+        return repr(f'{value.__module__}.{value.__name__}')
+    return repr(value)

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from mmengine import Config
 from mmengine.dataset import BaseDataset, pseudo_collate
 
 from mmdet_asap.engine.annotations import check_pictures, checked_dataset
 from mmdet_asap.engine.configs import sections
 from mmdet_asap.errors import InputError
-from mmdet_asap.measure.accuracy import GroundTruth, Objects
-from mmdet_asap.measure.pictures import pictures_in
+from mmdet_asap.measure.pictures import objects_of, pictures_in
+from mmdet_asap.measure.scoring import GroundTruth
 
 
 def build_dataset(cfg: Config, folder: str | None, count: int = 0) -> Any:
@@ -42,17 +41,8 @@ def ground_truth(cfg: Config, dataset: Any, count: int) -> GroundTruth:
     """The labels of the first images, under the rules of the config's evaluator."""
     metrics = sections(cfg.get('test_evaluator'))
     voc = next((metric for metric in metrics if 'VOCMetric' in str(metric.get('type'))), None)
-    truths = [_objects(dataset.get_data_info(index)) for index in range(count)]
-    return GroundTruth(truths, len(names := dataset.metainfo.get('classes') or ()), voc, names)
-
-
-def _objects(info: dict[str, Any]) -> Objects:
-    objects = info.get('instances') or []
-    return Objects(
-        np.array([each['bbox'] for each in objects], np.float32).reshape(-1, 4),
-        np.array([each['bbox_label'] for each in objects], np.int64),
-        np.array([each.get('ignore_flag', 0) for each in objects], bool),
-    )
+    objects = [objects_of(dataset.get_data_info(index)) for index in range(count)]
+    return GroundTruth(objects, dataset.metainfo.get('classes') or (), voc)
 
 
 class _Pictures(BaseDataset):

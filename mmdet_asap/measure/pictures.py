@@ -1,6 +1,5 @@
 """Pictures and their COCO annotations, read with no framework."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,21 +11,15 @@ from PIL import Image, ImageOps
 from mmdet_asap.coco.annotations import AnnotationFile, check_size, has_listed_size
 from mmdet_asap.coco.entries import Id, read_id
 from mmdet_asap.errors import InputError
-from mmdet_asap.measure.accuracy import GroundTruth, Objects
 from mmdet_asap.measure.report import is_plot
-
-_PICTURES = {'.jpg', '.jpeg', '.png', '.bmp', '.tif', '.tiff', '.webp'}
+from mmdet_asap.measure.scoring import GroundTruth, Objects
+from mmdet_asap.predict import pictures
 
 
 def pictures_in(folder: Path) -> list[Path]:
-    files = sorted(
-        file
-        for file in folder.rglob('*')
-        if file.suffix.lower() in _PICTURES
-        and not any(part.startswith('.') for part in file.relative_to(folder).parts)
-        and file.is_file()
-        and not is_plot(file)
-    )
+    """A folder's pictures, without the plots of an earlier report."""
+    found = pictures.pictures_in(folder) if folder.is_dir() else []
+    files = [file for file in found if not is_plot(file)]
     if not files:
         raise InputError(f'--images {folder} holds no pictures. Give a folder of JPEGs or PNGs.')
     return files
@@ -51,11 +44,16 @@ def listed_pictures(annotations: AnnotationFile, folder: Path, count: int) -> li
 
 def ground_truth(annotations: AnnotationFile, labels: Mapping[Id, int], count: int) -> GroundTruth:
     """The objects of the first images. `labels` are the detector's, for each category's id."""
-    by_image = defaultdict(list)
+    images: dict[Id, Any] = {
+        key: dict(image, instances=[]) for key, image in annotations.images.items()
+    }
     for entry in annotations.objects:
-        by_image[read_id(entry['image_id'])].append(entry)
-    truths = [_objects(by_image[key], labels) for key in list(annotations.images)[:count]]
-    return GroundTruth(truths, classes=0)
+        (x, y, w, h), label = entry['bbox'], labels[read_id(entry['category_id'])]
+        own = dict(bbox=[x, y, x + w, y + h], bbox_label=label, mask=entry.get('segmentation'))
+        images[read_id(entry['image_id'])]['instances'].append(
+            dict(own, ignore_flag=entry['iscrowd'])
+        )
+    return GroundTruth([objects_of(image) for image in list(images.values())[:count]])
 
 
 def in_order(ids: Iterable[Id], first: int = 0) -> dict[Id, int]:
@@ -64,11 +62,18 @@ def in_order(ids: Iterable[Id], first: int = 0) -> dict[Id, int]:
     return {key: label for label, key in enumerate(ordered, first)}
 
 
-def _objects(entries: list[dict[str, Any]], labels: Mapping[Id, int]) -> Objects:
-    boxes = np.array([entry['bbox'] for entry in entries], np.float32).reshape(-1, 4)
-    boxes[:, 2:] += boxes[:, :2]
+def objects_of(image: Mapping[str, Any]) -> Objects:
+    """Reads an image's record, in the form of MMDetection's data sets."""
+    objects = image.get('instances') or []
+    masks = [own.get('mask') for own in objects]
     return Objects(
-        boxes,
-        np.array([labels[read_id(entry['category_id'])] for entry in entries], np.int64),
-        np.array([entry['iscrowd'] for entry in entries], bool),
+        np.array([own['bbox'] for own in objects], np.float32).reshape(-1, 4),
+        np.array([own['bbox_label'] for own in objects], np.int64),
+        np.array([own.get('ignore_flag', 0) for own in objects], bool),
+        # pycocotools fails on a polygon of fewer than three points.
+        [
+            [part for part in own if len(part) >= 6] if isinstance(own, list) else own
+            for own in masks
+        ],
+        (image.get('height', 0), image.get('width', 0)),
     )

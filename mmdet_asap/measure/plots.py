@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-Row = Mapping[str, Any]
+from mmdet_asap.measure.report import Row
 
 
 def panels(columns: int, rows: int = 1, height: float = 3.4) -> tuple[Figure, list[Any]]:
@@ -54,4 +54,18 @@ def time_bars(rows: Sequence[Row]) -> Figure:
     panel.set_yticks(range(len(rows)), names, fontsize=8)
     panel.set(xlabel='ms', ylim=(len(rows) - 0.4, -0.6))
     panel.grid(axis='x', alpha=0.3)
+    return figure
+
+
+def points(marks: Mapping[str, Sequence[float]], x_label: str, y_label: str) -> Figure:
+    """A mark for each name, at its x, the margin of x, its y and the margin of y."""
+    figure = Figure(figsize=(8, 4), layout='constrained')
+    panel = figure.subplots()
+    for index, (name, (x, across, y, down)) in enumerate(marks.items()):
+        marker, label = 'os^Dv<>'[index % 7], literal(name)
+        panel.errorbar(x, y, down or None, across or None, marker, mfc='none', label=label)
+    panel.set(xlabel=x_label, ylabel=y_label, xlim=(0, None))
+    panel.margins(y=0.2)
+    panel.grid(alpha=0.3)
+    figure.legend(loc='outside right upper', fontsize=8)
     return figure

@@ -14,7 +14,7 @@ from mmdet_asap.errors import InputError, Unsupported
 from mmdet_asap.hosts.mmdet.rpn import asap_config, needs_our_stage
 from mmdet_asap.hosts.mmdet.table import accelerate_stages, settings_of
 from mmdet_asap.measure.configs import kind_of
-from mmdet_asap.measure.detectors import Detector
+from mmdet_asap.measure.detectors import ConfigSubject
 from mmdet_asap.measure.heads import find_heads
 from mmdet_asap.measure.timing import Call
 from mmdet_asap.stages import ProposalSettings, proposal_work
@@ -62,9 +62,9 @@ class OwnSetting(Setting):
         return dict(self.section)
 
 
-def with_own_setting(settings: Sequence[Setting], model: Any, iou: float) -> list[Setting]:
-    """These settings of one limit, then the accelerated `model`'s if it is none of them."""
-    section = dict(find_heads(model).rpn.test_cfg['nms'])
+def with_own_setting(settings: Sequence[Setting], head: Any, iou: float) -> list[Setting]:
+    """These settings of one limit, then the accelerated RPN `head`'s if it is none of them."""
+    section = dict(head.test_cfg['nms'])
     spelt_out = {'iou_threshold': iou, **section, 'type': kind_of(section)}
     if not needs_our_stage(section) or any(spelt_out == each.nms(iou) for each in settings):
         return list(settings)
@@ -72,7 +72,7 @@ def with_own_setting(settings: Sequence[Setting], model: Any, iou: float) -> lis
 
 
 class ProposalStage:
-    def __init__(self, detector: Detector) -> None:
+    def __init__(self, detector: ConfigSubject) -> None:
         self.stock = find_heads(detector.model).rpn
         if type(self.stock) is not RPNHead:
             raise InputError(

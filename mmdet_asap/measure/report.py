@@ -4,8 +4,7 @@ import json
 import math
 import re
 import sys
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,7 +14,6 @@ from mmdet_asap.files import check_output, make_folder, refuse_foreign, replacin
 if TYPE_CHECKING:  # `mmdet-asap kernels` imports this module, and needs only torch.
     from matplotlib.figure import Figure
 
-_SAVE_INTERVAL = 300  # seconds
 # An underscore between two letters or digits starts no emphasis.
 _MARKUP = re.compile(r'[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])')
 SOFTWARE = {'Software': 'mmdet-asap'}  # the metadata of our pictures
@@ -23,6 +21,9 @@ _JSON_MARK = r'\A\{\n "complete": \w+,\n "environment": \{.*\n "tables": \{'
 _PAGE_MARK = r'\A# benchmark \w+\n\ndevice: [^\n]+, instruction set: '
 # Release 0.1's pictures have only matplotlib's name, and its record of 90 dots an inch.
 _PLOT_MARK = r'Software\0(mmdet-asap|Matplotlib.{0,80}pHYs\0\0\x0d\xd7)'
+
+
+Row = dict[str, Any]
 
 
 class Column(NamedTuple):
@@ -38,14 +39,20 @@ class Table:
     name: str
     title: str
     columns: Sequence[Column]
-    rows: list[dict[str, Any]] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def cells(self) -> list[list[str]]:
-        """The heading, then the rows, as text. A column with no value is left out."""
-        used = [c for c in self.columns if any(row.get(c.key) is not None for row in self.rows)]
-        body = [[show(row.get(c.key), c.digits) for c in used] for row in self.rows]
-        return [[column.title for column in used], *body]
+    def lines(self, for_page: bool = False) -> list[str]:
+        """The rows as padded Markdown, escaped only for a page. An empty column is left out."""
+        columns = []
+        for key, title, digits in self.columns:
+            values = [row.get(key) for row in self.rows]
+            cells = [(escape if for_page else printable)(show(v, digits)) for v in (title, *values)]
+            if any(cells[1:]):
+                width, is_text = max(map(len, cells)), any(isinstance(v, str) for v in values)
+                cells = [cell.ljust(width) if is_text else cell.rjust(width) for cell in cells]
+                columns.append([cells[0], '-' * (width - 1) + '-:'[not is_text], *cells[1:]])
+        return [f'| {" | ".join(line)} |' for line in zip(*columns, strict=True)]
 
 
 def printable(text: str) -> str:
@@ -81,7 +88,7 @@ class Report:
         self._marks = {f'{name}.json': _JSON_MARK, f'{name}.md': _PAGE_MARK}
         self._marks |= {f'{name}_{plot}.png': _PLOT_MARK for plot in plots}
         for file, mark in self._marks.items():
-            refuse_foreign(self.folder / file, mark, 'an output of `mmdet-asap benchmark`')
+            refuse_foreign(self.folder / file, mark, 'an output of this command')
 
     def protect(self, inputs: Iterable[str | None]) -> None:
         """Raises InputError if this report could overwrite one of these files."""
@@ -91,6 +98,8 @@ class Report:
 
     def put(self, table: Table) -> None:
         """Adds the table, or replaces the one of its name."""
+        for row in table.rows:  # JSON has no infinity, which is the margin of a single image.
+            row.update({key: None for key, value in row.items() if value == math.inf})
         self.tables[table.name] = table
         self.save()
 
@@ -117,53 +126,28 @@ class Report:
             writer(scratch)
 
     def print(self) -> None:
-        import rich.box
-        import rich.console
-        import rich.table
-
-        # A narrow console would cut the figures short.
-        console = rich.console.Console(width=240, markup=False, highlight=False, emoji=False)
         for table in self.tables.values():
-            heading, *rows = table.cells()
-            drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
-            for title, right in zip(heading, _numeric(table), strict=True):
-                drawn.add_column(title, justify='right' if right else 'left')
-            for row in rows:
-                drawn.add_row(*row)
-            print(f'\n{table.title}')
-            if rows:
-                console.print(drawn)
-            for note in table.notes:
-                print(printable(note))
-        print(f'\n{printable(_summary(self.environment))}')
+            print('', table.title, *table.lines(), *map(printable, table.notes), sep='\n')
+        print(f'\n{printable(self._summary())}')
         print(printable(f'Saved {self.name}.json, {self.name}.md and the plots in {self.folder}'))
         if self.advice:
-            print('', *self.advice, sep='\n')
+            print('', *map(printable, self.advice[:-1]), self.advice[-1], sep='\n')
 
     def _markdown(self) -> str:
-        lines = [f'# benchmark {self.name}', '', escape(_summary(self.environment)), '']
+        blocks = [f'# benchmark {self.name}', escape(self._summary())]
         if not self.complete:
-            lines += ['This run did not reach its end. The tables hold what it finished.', '']
+            blocks.append('This run did not reach its end. The tables hold what it finished.')
         for table in self.tables.values():
-            lines += [f'## {escape(table.title)}', '']
-            heading, *rows = [[escape(cell) for cell in row] for row in table.cells()]
-            if rows:
-                rule = ['---:' if right else '---' for right in _numeric(table)]
-                lines += [*(f'| {" | ".join(row)} |' for row in (heading, rule, *rows)), '']
-            for note in table.notes:
-                lines += [escape(note), '']
+            blocks += [f'## {escape(table.title)}', '\n'.join(table.lines(for_page=True))]
+            blocks += map(escape, table.notes)
         if self.advice:
-            lines += [*map(escape, self.advice[:-1]), '', '```python', self.advice[-1], '```', '']
-        return '\n'.join([*lines, *(f'![]({file})\n' for file in self._plots)])
+            blocks += [*map(escape, self.advice[:-1]), f'```python\n{self.advice[-1]}\n```']
+        return (
+            '\n\n'.join([*filter(None, blocks), *(f'![]({file})' for file in self._plots)]) + '\n'
+        )
 
-
-def _summary(environment: Mapping[str, str]) -> str:
-    return ', '.join(f'{key}: {value}' for key, value in environment.items())
-
-
-def _numeric(table: Table) -> list[bool]:
-    columns = zip(*table.cells(), strict=True)
-    return [all(re.fullmatch(r'[-\d,.]*', cell) for cell in column[1:]) for column in columns]
+    def _summary(self) -> str:
+        return ', '.join(f'{key}: {value}' for key, value in self.environment.items())
 
 
 def is_plot(path: Path) -> bool:
@@ -174,27 +158,3 @@ def is_plot(path: Path) -> bool:
 
 def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
-
-
-def over_images(
-    count: int, step: Callable[[int], None], summarize: Callable[[], None], log_interval: int
-) -> None:
-    """Runs `step` on each image, and `summarize` at the end, however that comes.
-
-    It also summarizes now and then, for a run that is killed outright.
-    """
-    start = time.monotonic()
-    due, logged = start + _SAVE_INTERVAL, -math.inf
-    try:
-        for index in range(count):
-            step(index)
-            now, done = time.monotonic(), index + 1
-            if done % log_interval == 0 or done == count or now > logged + 15:
-                left = (now - start) / done * (count - done)
-                progress(f'Image {done} of {count}, {left:.0f} s left')
-                logged = now
-            if now > due and done < count:
-                summarize()
-                due = time.monotonic() + max(_SAVE_INTERVAL, 20 * (time.monotonic() - now))
-    finally:
-        summarize()

@@ -5,13 +5,14 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 Call = Callable[[], Any]
+Key = TypeVar('Key')
 
-_TURN = 0.03  # seconds that a turn lasts at least, far above the clock's grain
+TURN = 0.03  # seconds that a turn lasts at least, far above the clock's grain
 _PATIENCE = 1.5  # seconds a round, on average, after which a slow rival drops out
 
 
@@ -30,49 +31,43 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def time_call(call: Call, device: torch.device) -> tuple[Any, float]:
-    """The call's result, and its milliseconds."""
-    start = clock(device)
-    return call(), 1000 * (clock(device) - start)
+def time_call(call: Call, device: torch.device, least: float = 0) -> tuple[Any, float]:
+    """The call's result, and its milliseconds. It is repeated until `least` seconds have passed."""
+    start, count = clock(device), 0
+    while True:
+        result, seconds, count = call(), clock(device) - start, count + 1
+        if seconds >= least:
+            return result, 1000 * seconds / count
 
 
 def race(
-    rivals: Mapping[str, Sequence[Call]], rounds: int, device: torch.device
-) -> dict[str, Timing]:
-    """Each rival has a call for each input, and cycles over them, which keeps caches honest."""
-    outputs, spent = {}, {}
+    rivals: Mapping[Key, Sequence[Call]], rounds: int, device: torch.device, brief: bool = False
+) -> dict[Key, Timing]:
+    """Times ops. Each rival has a call for each input, so that no input stays in the cache.
+
+    A turn lasts `TURN` seconds or, if `brief`, one pass over the inputs.
+    """
+    outputs, first = {}, {}
     for name, calls in rivals.items():
-        start = clock(device)
-        outputs[name] = [call() for call in calls]
-        spent[name] = clock(device) - start
-    samples: dict[str, list[float]] = {name: [] for name in rivals}
+        outputs[name], first[name] = time_call(lambda: [call() for call in calls], device)  # noqa: B023
+    passes: dict[Key, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, calls in rivals.items():
-            if spent[name] < _PATIENCE * (rounds + 1):
-                seconds, count = _turn(calls, device)
-                spent[name] += seconds
-                samples[name].append(1000 * seconds / count)
+            if first[name] + sum(passes[name]) < 1000 * _PATIENCE * (rounds + 1):
+                _, ms = time_call(lambda: _run_each(calls), device, 0 if brief else TURN)  # noqa: B023
+                passes[name].append(ms)
     timings = {}
-    for name, own in samples.items():
+    for name, own in passes.items():
         # A rival too slow to repeat is timed by its first pass.
-        own = own or [1000 * spent[name] / len(rivals[name])]
+        own = [ms / len(rivals[name]) for ms in own or [first[name]]]
         spread = (max(own) - min(own)) / 2 if len(own) > 1 else None
         timings[name] = Timing(statistics.median(own), spread, outputs[name])
     return timings
 
 
-def rounds_in(seconds: float) -> int:
-    """How many rounds give a fast rival about that long."""
-    return max(1, round(seconds / _TURN))
-
-
-def _turn(calls: Sequence[Call], device: torch.device) -> tuple[float, int]:
-    start, seconds, count = clock(device), 0.0, 0
-    while seconds < _TURN:
-        for call in calls:
-            call()
-        seconds, count = clock(device) - start, count + len(calls)
-    return seconds, count
+def _run_each(calls: Sequence[Call]) -> None:
+    for call in calls:
+        call()
 
 
 def margin(samples: Sequence[float]) -> float:
@@ -85,22 +80,11 @@ def margin(samples: Sequence[float]) -> float:
     return float(stdtrit(count - 1, 0.975)) * statistics.stdev(samples) / math.sqrt(count)
 
 
-def within_noise(first: Sequence[float], second: Sequence[float]) -> bool:
-    """Whether two rivals' times on the same inputs could have the same mean."""
-    differences = [a - b for a, b in zip(first, second, strict=True)]
-    return abs(statistics.fmean(differences)) <= margin(differences)
-
-
 def speed_up(before: Sequence[float], after: Sequence[float]) -> tuple[float, float]:
     """The ratio of two rivals' mean times on the same inputs, and its 95% margin."""
     ratio = sum(before) / sum(after)
     residuals = [a - ratio * b for a, b in zip(before, after, strict=True)]
     return ratio, margin(residuals) / statistics.fmean(after)
-
-
-def finite(value: float) -> float | None:
-    """JSON has no infinity."""
-    return value if math.isfinite(value) else None
 
 
 @contextmanager

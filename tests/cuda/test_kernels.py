@@ -80,9 +80,9 @@ def test_200_000_boxes(device):
 
 @pytest.mark.parametrize('setting', workloads.RPNS)
 def test_the_benchmarks_settings(device, setting):
-    workload = workloads.Proposals(setting, 0.3)
+    workload = workloads.anchor_head('', head := workloads.RPNS[setting], 0.3)
     found = workload.ours(*moved(workload.inputs, device))
-    assert found.counts.item() == workload.setting.max_per_img
+    assert found.counts.item() == head.max_per_img
 
 
 @pytest.mark.parametrize(('batch', 'levels'), [(66, 1), (2, 16)])

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from mmdet_asap.cli.main import main
-from mmdet_asap.measure.kernels import peers, run, workloads
+from mmdet_asap.measure.kernels import run, workloads
+from mmdet_asap.measure.nms import peers
 from mmdet_asap.ops.runtime import cuda, self_check
 from tests import runs
 
 CPU = torch.device('cpu')
-TINY = {'tiny': workloads.Setting((64, 96), [8, 16], [2], 100, 10)}
+TINY = {'tiny': workloads.Head((64, 96), [8, 16], [2], 100, 10)}
 WITH_TORCH_ALONE = """
 import runpy, sys
 others = 'mmcv mmdet mmengine torchvision matplotlib rich scipy cv2 pytest'.split()
@@ -53,8 +54,8 @@ def report(monkeypatch, tmp_path):
     write.path = tmp_path / 'report.md'
     monkeypatch.setattr(run, 'Run', OnAGpu)
     monkeypatch.setattr(workloads, 'RPNS', TINY)
-    monkeypatch.setattr(workloads, 'RETINANET', TINY['tiny'])
-    monkeypatch.setattr('mmdet_asap.measure.timing._TURN', 1e-4)
+    monkeypatch.setattr(workloads, 'RETINANET', TINY['tiny']._replace(classes=3))
+    monkeypatch.setattr('mmdet_asap.measure.timing.TURN', 1e-4)
     return write
 
 
@@ -62,8 +63,8 @@ def test_stocks_steps_give_rpn_heads_proposals_and_so_do_ours():
     heads = pytest.importorskip('mmdet.models.dense_heads')
     from mmengine import ConfigDict, DefaultScope
 
-    workload = workloads.Proposals('FPN', 0)
-    shape, strides, *_ = workload.setting
+    workload = workloads.anchor_head('', workloads.RPNS['FPN'])
+    shape, strides, *_ = workloads.RPNS['FPN']
     anchors = dict(type='AnchorGenerator', scales=[8], ratios=[0.5, 1, 2], strides=strides)
     nms = dict(type='nms', iou_threshold=0.7)
     cfg = ConfigDict(nms_pre=1000, max_per_img=1000, min_bbox_size=0, nms=nms)
@@ -72,17 +73,17 @@ def test_stocks_steps_give_rpn_heads_proposals_and_so_do_ours():
     metas = [dict(img_shape=shape)]
     (expected,) = head.predict_by_feat(*workload.inputs, batch_img_metas=metas, cfg=cfg)
 
-    stock = workload.stock(peers.at_hand(CPU)['mmcv'], *workload.inputs)
+    stock = workload.stock(peers.batched_nms(CPU)['mmcv'], *workload.inputs)
     for boxes in stock[0], workload.ours(*workload.inputs).boxes[0]:
         torch.testing.assert_close(boxes, expected.bboxes, rtol=0, atol=1e-2)
 
 
-@pytest.mark.parametrize('kind', [workloads.OneStage, workloads.BoxHead])
-def test_stocks_steps_and_ours_give_the_same_detections(kind, monkeypatch):
-    monkeypatch.setattr(workloads, 'RETINANET', workloads.RETINANET._replace(shape=(256, 320)))
-    workload = kind()
+@pytest.mark.parametrize('kind', ['dense', 'box'])
+def test_stocks_steps_and_ours_give_the_same_detections(kind):
+    head = workloads.RETINANET._replace(shape=(256, 320))
+    workload = workloads.anchor_head('', head) if kind == 'dense' else workloads.box_head()
     ours = workload.ours(*workload.inputs)
-    for peer in peers.at_hand(CPU).values() or pytest.skip('no peer'):
+    for peer in peers.batched_nms(CPU).values() or pytest.skip('no peer'):
         boxes, scores = workload.stock(peer, *workload.inputs)
         assert ours.counts.item() == len(boxes) > 8
         torch.testing.assert_close(ours.boxes[0, : len(boxes)], boxes, rtol=0, atol=1e-2)
@@ -112,18 +113,18 @@ def test_an_op_without_its_kernel_fails_and_is_not_timed(report):
 
 @pytest.mark.parametrize('fault', ['disagrees with the CPU op', 'illegal address'])
 def test_a_fault_at_full_size_is_reported(report, monkeypatch, fault):
-    def ours(self, inputs):
+    def ours(*inputs, nms_cfg):
         if fault == 'illegal address':
             raise RuntimeError(f'{fault}\nand a stack')
         return [torch.rand(4)]
 
-    monkeypatch.setattr(workloads.Suppression, 'ours', ours)
+    monkeypatch.setattr(workloads.ops, 'batched_nms', ours)
     text = report(unused='')
     assert 'FAILED: batched_nms, 50 boxes.' in text and fault in text and 'stack' not in text
 
 
 def test_after_a_crash_the_report_says_where(report, monkeypatch):
-    monkeypatch.setattr(workloads.Suppression, 'ours', lambda *_: sys.exit(9))
+    monkeypatch.setattr(workloads.ops, 'batched_nms', lambda *_, **__: sys.exit(9))
     with pytest.raises(SystemExit, match='9'):
         report()
     text = report.path.read_text()

@@ -44,8 +44,8 @@ def test_demo_prints_both_rivals_and_draws_their_boxes(tmp_path, capfd, monkeypa
 
 @pytest.mark.parametrize(('gamma', 'same'), [(0, True), (1, False)])
 def test_gamma_reaches_asap_alone(gamma, same):
-    runs = compare(FASTER, images=1, gamma=gamma).runs
-    (greedy,), (asap,) = runs[STOCK].detections, runs[ACCELERATED].detections
+    runs = compare(FASTER, images=1, gamma=gamma)
+    greedy, asap = (runs[step].results[0].rows for step in (STOCK, ACCELERATED))
     assert (greedy.shape == asap.shape and np.allclose(greedy, asap, atol=0.01)) == same
 
 

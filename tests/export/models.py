@@ -18,7 +18,7 @@ from mmdet_asap.demo.scenes import draw_scene
 from mmdet_asap.engine.checkpoints import read_checkpoint
 from mmdet_asap.export.configs import describe, resize_rule
 from mmdet_asap.measure.exported import rows_of
-from mmdet_asap.measure.heads import as_rows
+from mmdet_asap.measure.heads import detections_of
 from mmdet_asap.measure.nms.dense_heads import HEADS
 from mmdet_asap.predict.resizing import resize
 from mmdet_asap.rescoring.base import build_network
@@ -141,7 +141,7 @@ def assert_same(detector, cfg, model, pictures):
     total = 0
     for picture, found in zip(pictures, detector(pictures), strict=True):
         expected = predict(cfg, model, picture)
-        ours, theirs = rows_of(found), as_rows(expected)
+        ours, theirs = rows_of(found), detections_of(expected).rows
         assert len(ours) == len(theirs) and (found.masks is not None) == ('masks' in expected)
         if not len(ours):
             continue

@@ -11,6 +11,7 @@ from mmengine.structures import InstanceData
 from mmdet_asap import merge_results_by_nms
 from mmdet_asap.errors import InputError
 from mmdet_asap.measure.nms import tiles
+from mmdet_asap.measure.nms.bench import Bench
 from tests.ops import references
 
 MERGE = dict(type='nms', iou_threshold=0.5, overlap='smaller', merge=True)
@@ -91,7 +92,7 @@ def test_bad_input_is_refused():
 
 
 def test_the_benchmarks_cases_have_work_to_do_and_agree():
-    cases = list(tiles.tile_cases([1500]))
+    cases = list(tiles.tiles(Bench([], [], 0, [1500], [], torch.device('cpu'))))
     assert [case.facts['boxes'] for case in cases] == [105] + [1050] * 4
     for case in cases:
         results = [sorted(case.read(calls[0]()).tolist()) for calls in case.rivals.values()]

@@ -19,7 +19,7 @@ def test_boxes_agree_within_rounding_and_with_the_same_label():
     assert agreement(boxes[:0], boxes) == 0
 
 
-def test_matching_in_chunks_takes_the_best_pair_first(monkeypatch):
+def test_matching_takes_the_best_pair_first(monkeypatch):
     monkeypatch.setattr('mmdet_asap.measure.agreement._CHUNK', 7)
     corners = 12 * torch.rand(2, 30, 2, generator=torch.Generator().manual_seed(0))
     boxes, others = torch.cat([corners, corners + 10], 2)
@@ -29,7 +29,7 @@ def test_matching_in_chunks_takes_the_best_pair_first(monkeypatch):
         expected[row] = float(ious[row, column])
         ious[row], ious[:, column] = 0, 0
     assert 0 < expected.count(0) < 20
-    assert match(boxes, others, 0.5).tolist() == pytest.approx(expected)
+    assert match(boxes.numpy(), others.numpy(), 0.5).tolist() == pytest.approx(expected, 1e-5)
     assert agreement(boxes, boxes.flip(0)) == 100
 
 

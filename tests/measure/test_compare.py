@@ -6,26 +6,19 @@ import pytest
 import torch
 from mmdet.models import TwoStageDetector
 from mmdet.registry import MODELS
+from pycocotools.mask import frPyObjects
 
 from mmdet_asap.engine.configs import load_config
 from mmdet_asap.layers import bf16, int8
-from mmdet_asap.measure.accuracy import GroundTruth, Objects
-from mmdet_asap.measure.fps.compare import (
-    ACCELERATED,
-    BF16,
-    FP32,
-    FUSED,
-    INT8,
-    STOCK,
-    compare,
-    recommend,
-)
-from mmdet_asap.measure.fps.table import Schedule
+from mmdet_asap.measure.advice import Budget, Option, choose
+from mmdet_asap.measure.fps.compare import ACCELERATED, FUSED, STOCK, Step, compare
 from mmdet_asap.measure.report import Report
-from mmdet_asap.measure.timed import TimedDetector
+from mmdet_asap.measure.scoring import Detections, GroundTruth, Loss, Objects
+from mmdet_asap.measure.subjects import Inputs, Subject
 from tests.measure.benchmarks import benchmark, changed, child_config, demo
 from tests.runs import run
 
+FP32, BF16, INT8 = (Step(f'network={own!r}', True, own, own) for own in ('fp32', 'bf16', 'int8'))
 ONE = ['--max-iter', 1, '--num-warmup', 0]
 FEWER = 'test_cfg=dict(rpn=dict(max_per_img=100))'
 
@@ -80,7 +73,9 @@ def test_each_step_runs_its_own_model_once_an_image_in_turn(tmp_path, monkeypatc
     ids=['stock', 'ours', 'hook'],
 )
 def test_the_pasted_lines_give_the_step_that_was_measured(tmp_path, monkeypatch, parent, text):
-    monkeypatch.setattr('mmdet_asap.measure.fps.compare.recommend', lambda *_: (FP32, []))
+    monkeypatch.setattr(
+        'mmdet_asap.measure.fps.compare.choose', lambda steps, _: (list(steps)[-1], [])
+    )
     config = child_config(tmp_path, parent, text)
     result = benchmark(
         'fps', tmp_path, config, '--compare', '--gamma', 0.9, '--networks', 'fp32', *ONE
@@ -98,7 +93,7 @@ def test_the_pasted_lines_give_the_step_that_was_measured(tmp_path, monkeypatch,
 def test_steps_that_cannot_be_measured_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr(bf16, 'has_bf16', lambda _: False)
     monkeypatch.setattr(int8, 'has_int8', lambda _: False)
-    monkeypatch.setattr('mmdet_asap.measure.detectors.fuse_conv_bn', len)
+    monkeypatch.setattr('mmdet_asap.measure.fps.run.fuse_conv_bn', len)
     result = benchmark('fps', tmp_path, demo('retinanet'), '--compare', *ONE)
     assert list(steps_of(result)) == ['stock', 'accelerated', FP32.name]
     *_, fused, no_bf16, no_int8 = result['tables']['steps']['notes']
@@ -118,42 +113,51 @@ def test_masks_and_their_pooling_are_stages_of_their_own(tmp_path):
     model = MODELS.build(cfg.model)
     model.load_state_dict(torch.load(cfg.test_checkpoint)['state_dict'], strict=False)
     torch.save(model.state_dict(), tmp_path / 'w.pth')
-    flags = ['--compare', '--checkpoints', tmp_path / 'w.pth', *ONE]
+    flags = ['--compare', '--checkpoints', tmp_path / 'w.pth', *ONE, '--networks', 'fp32']
     rows = benchmark('fps', tmp_path, config, *flags)['tables']['fps']['rows']
     assert all(row['masks_ms'] > 0 and row['ap'] > 20 for row in rows)
 
 
 BOXES = np.array([[0, 0, 20, 20, 0.9, 0], [40, 0, 60, 20, 0.8, 0]], 'f')
+MASKS = frPyObjects(np.array([[0.0, 0, 20, 20], [40, 0, 20, 20]]), 20, 60)
 
 
-def made_up(tmp_path, monkeypatch, bf16_boxes, labelled=True):
+def made_up(tmp_path, monkeypatch, bf16_boxes, labelled=True, bf16_masks=None):
     """Detectors of no framework, on a clock that their layers and their pooling move."""
     now = [0.0]
     monkeypatch.setattr('mmdet_asap.measure.timing.clock', lambda _: now[0] / 1000)
 
-    class Model:
-        def __init__(self, *ms):
-            self.ms = ms
+    class MadeUp(Subject):
+        images = 2
 
         def layers(self):
-            now[0] += self.ms[0]
+            now[0] += self.model[0]
 
         def pool(self):
-            now[0] += self.ms[1]
+            now[0] += self.model[1]
 
-        def __call__(self):
-            self.layers(), self.pool()
+        def load(self, index):
+            return lambda: (self.layers(), self.pool())
+
+        def read(self, output):
+            own = (
+                (bf16_boxes, bf16_masks)
+                if self.name == BF16.name
+                else (BOXES, bf16_masks and MASKS)
+            )
+            return Detections(*own)
+
+        def methods(self):
+            return [(self, 'layers', 'backbone_ms'), (self, 'pool', 'pooling_ms')]
 
     count = 2 * labelled
-    objects = Objects(BOXES[:count, :4], np.zeros(count, int), np.zeros(count, bool))
-    rivals = {}
-    for step, ms in {STOCK: (80, 20), ACCELERATED: (79, 2), FP32: (60, 2), BF16: (23, 2)}.items():
-        model, boxes = Model(*ms), bf16_boxes if step == BF16 else BOXES
-        methods = [(model, 'layers', 'backbone_ms'), (model, 'pool', 'pooling_ms')]
-        load, read = (lambda _, own=own: own for own in (model, boxes))
-        truth = GroundTruth([objects] * 2, 1)
-        rivals[step] = TimedDetector(step.name, 2, torch.device('cpu'), load, read, methods, truth)
-    compare(rivals, Report('fps', tmp_path), Schedule(1, 0, 9), [], lambda step: [step.name])
+    objects = Objects(
+        BOXES[:count, :4], np.zeros(count, int), np.zeros(count, bool), MASKS, (20, 60)
+    )
+    MadeUp.truth = GroundTruth([objects] * 2)
+    times = {STOCK: (80, 20), ACCELERATED: (79, 2), FP32: (60, 2), BF16: (23, 2)}
+    steps = {step: MadeUp('', ms, torch.device('cpu')) for step, ms in times.items()}
+    compare(steps, [], Inputs(), Report('fps', tmp_path), [], lambda step: [step.name])
     return json.loads((tmp_path / 'fps.json').read_text())
 
 
@@ -172,22 +176,32 @@ def test_each_gain_is_credited_to_its_cause(tmp_path, monkeypatch):
 @pytest.mark.parametrize('labelled, loss', [(True, '49.50 points of mAP'), (False, '50.00 points')])
 def test_a_step_that_loses_accuracy_is_not_advised(tmp_path, monkeypatch, labelled, loss):
     advice = made_up(tmp_path, monkeypatch, BOXES[:1], labelled)['advice']
-    assert f'{BF16.name} loses {loss}' in advice[0] and advice[-1] == FP32.name
+    assert f'{BF16.name} is faster, but loses {loss}' in advice[0] and advice[-1] == FP32.name
+
+
+def test_a_step_that_spoils_only_the_masks_is_not_advised(tmp_path, monkeypatch):
+    advice = made_up(tmp_path, monkeypatch, BOXES, bf16_masks=MASKS[:1] * 2)['advice']
+    assert '49.50 points of mask mAP' in advice[0] and advice[-1] == FP32.name
 
 
 @pytest.mark.parametrize(
-    'bf16, expected', [([50, 51, 49], BF16), ([60, 85, 70], FP32), ([90, 91, 89], FP32)]
+    ('later', 'loss', 'expected'),
+    [
+        ([50, 101, 149], 0.3, 'later'),  # Images of different sizes are no noise.
+        ([50, 101, 149], 0.31, 'safe'),
+        ([60, 215, 270], 0, 'safe'),
+        ([99.5, 199, 298.5], 0, 'safe'),  # under 1%
+        ([150, 300, 450], -1, 'safe'),
+    ],
 )
-def test_a_step_is_advised_only_for_a_lead_beyond_the_noise(bf16, expected):
-    times = {ACCELERATED: [100, 101, 99], FP32: [80, 81, 79], BF16: bf16}
-    rows = dict.fromkeys(times, dict(ap=40, speed_up=2, speed_up_margin=0.1))
-    assert recommend(rows, times)[0] == expected
-
-
-def test_images_of_different_sizes_are_not_taken_for_noise():
-    times = {ACCELERATED: [100, 300], FP32: [50, 151]}
-    rows = dict.fromkeys(times, dict(ap=40, speed_up=2, speed_up_margin=0.1))
-    assert recommend(rows, times)[0] == FP32
+def test_a_later_option_needs_a_lead_beyond_the_noise_and_a_loss_within_the_budget(
+    later, loss, expected
+):
+    options = dict(
+        safe=Option('safe', [100, 200, 300], Loss('ap', 9)),
+        later=Option('later', later, Loss('ap', loss)),
+    )
+    assert choose(options, Budget(0.3, 90))[0] == expected
 
 
 def test_the_table_and_its_timing_import_no_framework():

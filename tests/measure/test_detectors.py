@@ -4,11 +4,9 @@ from PIL import Image
 
 from mmdet_asap import ASAPRPNHead
 from mmdet_asap.errors import InputError
-from mmdet_asap.measure.config_lines import config_lines
-from mmdet_asap.measure.configs import is_ours, stock_config
-from mmdet_asap.measure.detectors import load, load_pair
-from mmdet_asap.measure.gamma import gamma_of
-from mmdet_asap.measure.inputs import Inputs
+from mmdet_asap.measure.configs import config_lines, is_ours, stock_config
+from mmdet_asap.measure.detectors import ConfigSubject, load_pair
+from mmdet_asap.measure.subjects import Inputs
 from tests.measure.benchmarks import changed
 
 HOOK = dict(type='mmdet_asap.ASAPHook', gamma=0.6)
@@ -35,7 +33,7 @@ def test_the_baseline_keeps_a_threshold_of_zero_and_two_scales():
     choice = changed('asap_faster_rcnn', model__test_cfg__rpn__nms__iou_threshold=0, **options)
     stock, ours = load_pair(choice, Inputs())
     assert stock.model.rpn_head.test_cfg.nms == dict(type='nms', iou_threshold=0)
-    assert not any(map(is_ours, stock.model.modules())) and gamma_of(ours.model) == 0.3
+    assert not any(map(is_ours, stock.model.modules())) and ours.gamma == 0.3
     assert 'asap_two_scale' in vars(stock.model)
 
 
@@ -48,7 +46,11 @@ def test_a_class_built_on_ours_is_no_baseline(monkeypatch):
 def test_a_preprocessor_beside_the_model_is_used_as_the_runner_does():
     choice = changed('retinanet')
     choice.cfg.data_preprocessor = dict(choice.cfg.model.pop('data_preprocessor'), mean=[1, 2, 3])
-    assert load(choice, Inputs()).model.data_preprocessor.mean.flatten().tolist() == [1, 2, 3]
+    assert ConfigSubject(choice, Inputs()).model.data_preprocessor.mean.flatten().tolist() == [
+        1,
+        2,
+        3,
+    ]
 
 
 def test_a_line_undoes_the_gamma_of_the_model_and_of_its_hooks():
@@ -66,9 +68,9 @@ def test_a_folder_skips_hidden_files_and_names_a_damaged_picture(tmp_path, conte
     for name in ('._a.jpg', '.ipynb_checkpoints/a.jpg', 'notes.txt', 'b.JPG'):
         (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match='b.JPG: it is damaged'):
-        load(changed('retinanet'), Inputs(image_folder=str(tmp_path)))
+        ConfigSubject(changed('retinanet'), Inputs(image_folder=str(tmp_path)))
     Image.new('RGB', (64, 64)).save(tmp_path / 'b.JPG')
-    detector = load(changed('retinanet'), Inputs(image_folder=str(tmp_path)))
+    detector = ConfigSubject(changed('retinanet'), Inputs(image_folder=str(tmp_path)))
     assert detector.images == 1
     (tmp_path / 'b.JPG').write_text(content)
     with pytest.raises(InputError, match='b.JPG: it is damaged'):

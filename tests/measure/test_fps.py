@@ -8,12 +8,10 @@ import torch
 
 from mmdet_asap.cli.main import main
 from mmdet_asap.errors import InputError
-from mmdet_asap.measure import detectors
+from mmdet_asap.measure.detectors import ConfigSubject
 from mmdet_asap.measure.fps import run as fps
-from mmdet_asap.measure.gamma import apply_gamma, gamma_of
-from mmdet_asap.measure.inputs import Inputs
-from mmdet_asap.measure.timed import STAGES, TimedDetector
-from mmdet_asap.measure.timed_mmdet import timed
+from mmdet_asap.measure.fps.run import apply_gamma
+from mmdet_asap.measure.subjects import STAGES, Inputs, Subject
 from tests.measure.benchmarks import benchmark, changed, child_config, demo, saved
 from tests.runs import metrics, refusal
 
@@ -27,7 +25,7 @@ COARSE = [
 
 
 def load(name, **options):
-    return detectors.load(changed(name, **options), Inputs())
+    return ConfigSubject(changed(name, **options), Inputs())
 
 
 def test_with_no_config_it_gives_tables_and_pictures_of_the_demos_detectors(tmp_path, capsys):
@@ -63,7 +61,7 @@ def test_its_map_is_that_of_the_test_command(tmp_path, few_scenes, scratch):
 
 
 def test_a_stopped_run_keeps_the_images_that_all_finished(tmp_path, monkeypatch):
-    order, run = [], TimedDetector.run
+    order, run = [], Subject.run
 
     def stopped(rival, index):
         order.append(rival.name[0])
@@ -72,7 +70,7 @@ def test_a_stopped_run_keeps_the_images_that_all_finished(tmp_path, monkeypatch)
             signal.raise_signal(signal.SIGTERM)
         return run(rival, index)
 
-    monkeypatch.setattr(TimedDetector, 'run', stopped)
+    monkeypatch.setattr(Subject, 'run', stopped)
     with pytest.raises(SystemExit, match='130'):
         benchmark('fps', tmp_path, demo('asap_faster_rcnn'), demo('greedy_faster_rcnn'), *QUICK)
     result = saved('fps', tmp_path)
@@ -99,7 +97,7 @@ def test_the_hooks_line_times_the_accelerated_model(tmp_path, monkeypatch):
 )
 def test_gamma_replaces_the_configs_wherever_that_is(name, options, own):
     detector, stock = load(f'{name}_faster_rcnn', **options), load('greedy_faster_rcnn')
-    assert gamma_of(detector.model) == own
+    assert detector.gamma == own
     assert apply_gamma([stock, detector], 0.8) == f'--gamma 0.8 applies to {detector.name}.'
     assert detector.model.rpn_head.test_cfg.nms == dict(
         type='ASAPNMS', iou_threshold=0.7, gamma=0.8
@@ -112,7 +110,7 @@ def test_gamma_changes_nothing_else_and_says_when_it_has_no_effect():
     exact, box_head = rpn_only.copy('exact'), type(rpn_only.model.roi_head.bbox_head)
     apply_gamma([rpn_only], 0.5)
     apply_gamma([exact, rpn_only], 0.8)
-    assert (gamma_of(exact.model), gamma_of(rpn_only.model)) == (None, 0.8)
+    assert (exact.gamma, rpn_only.gamma) == (None, 0.8)
     assert type(rpn_only.model.roi_head.bbox_head) is box_head
     pooled = load(
         'asap_faster_rcnn', model__test_cfg__rpn__nms=dict(_delete_=True, type='MaxPoolNMS')
@@ -130,8 +128,9 @@ def test_the_runs_settings_are_followed_or_named(tmp_path, monkeypatch):
     notes = benchmark('fps', tmp_path, demo('retinanet'), *ONE, *flags)['tables']['fps']['notes']
     assert [product.dtype for product in seen] == [torch.bfloat16]
     assert "leave out the config's batch_size" in notes[-1] and 'no effect' in notes[-2]
-    stock = timed(load('greedy_faster_rcnn'), torch.device('cpu'), fp16=True)
-    with pytest.raises(InputError, match='test_cfg.fp16=False'), torch.no_grad():
+    stock = load('greedy_faster_rcnn')
+    stock.fp16 = True
+    with pytest.raises(InputError, match='test_cfg.fp16=False'):
         stock.run(0)
 
 
@@ -173,10 +172,9 @@ def test_a_configs_mistake_gets_one_line(option, cause, tmp_path, capsys):
 
 
 def test_a_difference_within_the_noise_is_called_so():
-    assert (
-        fps._change([100, 200, 300], [110, 195, 304]) == '3.00 ms more, which is within the noise'
-    )
-    assert fps._change([100, 200, 300], [97, 197, 297]) == '3.00 ms less'
+    noisy, _ = fps._change([100, 200, 300], [110, 195, 304])
+    assert noisy == '3.00 ms more, which is within the noise'
+    assert fps._change([100, 200, 300], [97, 197, 297]) == ('3.00 ms less', False)
 
 
 def test_final_score_thr_does_not_lower_map(tmp_path, few_scenes):

@@ -4,7 +4,7 @@ import torch
 from mmdet_asap import demo as weights
 from mmdet_asap.errors import InputError
 from mmdet_asap.measure.choices import choose
-from mmdet_asap.measure.inputs import Inputs
+from mmdet_asap.measure.subjects import Inputs
 from tests.measure.benchmarks import demo
 
 NAMES = ['greedy_faster_rcnn', 'asap_faster_rcnn', 'asap_cascade_rcnn', 'retinanet']

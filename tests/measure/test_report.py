@@ -3,9 +3,8 @@ import torch
 from matplotlib.figure import Figure
 
 from mmdet_asap.errors import InputError
-from mmdet_asap.measure import machine
-from mmdet_asap.measure import report as module
-from mmdet_asap.measure.report import Column, Report, Table, escape, over_images, show
+from mmdet_asap.measure import machine, subjects
+from mmdet_asap.measure.report import Column, Report, Table, escape, show
 from tests.measure.benchmarks import saved
 
 
@@ -18,7 +17,9 @@ def test_a_users_name_stays_text(tmp_path, capsys):
     assert name in capsys.readouterr().out
     assert saved('fps', tmp_path)['tables']['t']['rows'] == [dict(name=name, ms=1234.56)]
     markdown = (tmp_path / 'fps.md').read_text()
-    assert '| Name | ms |\n| --- | ---: |\n' + r'| \[red\]a\|b\<i\>\_c\_ | 1,235 |' in markdown
+    assert (
+        '- | ----: |\n' + r'| \[red\]a\|b\<i\>\_c\_ | 1,235 |' in markdown and 'mAP' not in markdown
+    )
 
 
 @pytest.mark.parametrize(
@@ -38,8 +39,9 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 def test_a_long_run_saves_on_its_way(monkeypatch):
     done, summaries = [], []
-    monkeypatch.setattr(module.time, 'monotonic', lambda: 200 * len(done))
-    over_images(5, done.append, lambda: summaries.append(len(done)), 50)
+    monkeypatch.setattr(subjects.time, 'monotonic', lambda: 200 * len(done))
+    write, report = lambda: summaries.append(len(done)), Report('fps', '.')
+    subjects.over_images(5, done.append, subjects.Inputs(), report, write)
     assert summaries == [2, 4, 5]
 
 

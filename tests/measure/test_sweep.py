@@ -9,7 +9,6 @@ from mmdet.structures.bbox import bbox_overlaps
 from mmdet_asap import demo as weights
 from mmdet_asap.measure.proposals import Setting
 from mmdet_asap.measure.sweep import second_stage
-from mmdet_asap.measure.sweep.advice import Bounds, advise
 from mmdet_asap.measure.sweep.curves import gamma_curves
 from mmdet_asap.measure.sweep.pairs import Pairs
 from mmdet_asap.measure.sweep.run import Sweep
@@ -33,7 +32,7 @@ def settings(result):
 def test_the_advised_line_gives_the_swept_map_in_a_whole_run(tmp_path, monkeypatch, parent, text):
     # Which setting is best depends on the machine's times.
     chosen = Setting('ASAP', 30, 0.7)
-    monkeypatch.setattr('mmdet_asap.measure.sweep.run.advise', lambda *_: (chosen, []))
+    monkeypatch.setattr('mmdet_asap.measure.advice.choose', lambda *_: (chosen, []))
     config = child_config(tmp_path, parent, text)
     result = benchmark('sweep', tmp_path, config, *SMALL, *FEWER)
     rows = settings(result)
@@ -77,7 +76,8 @@ def test_pictures_without_labels_give_agreement(tmp_path, few_scenes, capsys):
     result = benchmark('sweep', tmp_path, demo('greedy_faster_rcnn'), *flags)
     row = settings(result)['ASAP gamma=0.7', 100]
     assert 0 < row['agreement'] < 95 and not {'ap', 'ar'} & set(row)
-    assert "keeps 95% of stock's proposals is exact, with 100 kept" in result['advice'][0]
+    advice = ' '.join(result['advice'])
+    assert 'The choice is exact, with 100 kept' in advice and 'too few images (1)' in advice
     assert capsys.readouterr().out.splitlines()[-1] == result['advice'][-1]
     for plot in ('gamma', 'pairs'):
         assert (tmp_path / f'sweep_{plot}.png').read_bytes().startswith(b'\x89PNG')
@@ -103,7 +103,7 @@ def test_an_rpn_alone_gets_recall_and_strided_placement(tmp_path):
     dense, strided = (settings(result)[f'ASAP gamma=0.7{s}', 100] for s in ('', ' strided'))
     assert 'ap' not in dense and dense['recall50'] > 50
     assert strided['agreement'] != dense['agreement']
-    assert "stock's AR" in result['advice'][0]
+    assert f"for stock's {settings(result)['stock', 100]['ar']:.1f}." in ' '.join(result['advice'])
 
 
 def test_an_interrupted_sweep_scores_its_finished_images(tmp_path, monkeypatch):
@@ -122,52 +122,17 @@ def test_an_interrupted_sweep_scores_its_finished_images(tmp_path, monkeypatch):
     assert settings(result)['stock', 100]['ap'] > 30
 
 
-STOCK, EXACT, FEW = Setting('stock', 300), Setting('exact', 300), Setting('exact', 100)
-LOOSE = Setting('ASAP', 300, 0.8)
-
-
-def made_up(loose_ms, few_ms):
-    table = {
-        STOCK: (40, 72, 1100),
-        EXACT: (40, 72, 1000),
-        LOOSE: (39.9, 65, loose_ms),
-        FEW: (39, 60, few_ms),
-        Setting('ASAP', 100, 0.3): (39.1, 60, few_ms - 1),
-    }
-    return {
-        s: dict(vars(s), setting=s.label, ap=ap, recall50=recall, ar=recall / 2, model_ms=ms)
-        for s, (ap, recall, ms) in table.items()
-    }
-
-
-@pytest.mark.parametrize(
-    'loose_ms, few_ms, spread, loss, expected',
-    [
-        (999.993, 1000, 0, 2, EXACT),
-        (950, 1000, 0, 2, LOOSE),
-        (950, 1000, 200, 2, EXACT),
-        (950, 700, 0, 2, FEW),
-        (1000, 700, 0, 0.2, EXACT),
-    ],
-)
-def test_advice_leaves_exact_nms_only_for_a_gain_beyond_the_whole_models_noise(
-    loose_ms, few_ms, spread, loss, expected
-):
-    times = [1000 - spread, 1000 + spread] * 4
-    assert advise(made_up(loose_ms, few_ms), times, Bounds(loss, 95))[0] == expected
-
-
-@pytest.mark.parametrize('images', [8, 200])
-def test_advice_states_the_loss_of_recall_and_a_lack_of_images(images):
-    text = ' '.join(advise(made_up(950, 1000), [1000] * images, Bounds(2, 95))[1])
-    assert "recall at IoU 0.5 is 65.0 for stock's 72.0, a loss of 7.0" in text
-    assert ('too few images' in text) == (images == 8)
-
-
 def test_the_curves_have_stocks_line_and_a_mark_on_the_choice():
-    rows = made_up(950, 1000)
-    *_, stock, mark = gamma_curves(list(rows.values()), rows[STOCK], rows[LOOSE]).axes[0].lines
-    assert list(stock.get_ydata()) == [40, 40] and mark.get_xydata().tolist() == [[0.8, 39.9]]
+    stock, exact, loose = (
+        dict(vars(own), setting=own.label, ap=ap)
+        for own, ap in {
+            Setting('stock', 300): 40,
+            Setting('exact', 300): 40,
+            Setting('ASAP', 300, 0.8): 39.9,
+        }.items()
+    )
+    *_, line, mark = gamma_curves([stock, exact, loose], stock, loose).axes[0].lines
+    assert list(line.get_ydata()) == [40, 40] and mark.get_xydata().tolist() == [[0.8, 39.9]]
 
 
 def test_the_prior_counts_every_pair_of_a_small_level():

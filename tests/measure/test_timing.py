@@ -47,12 +47,6 @@ def test_the_margin_is_students():
     assert timing.margin([1]) == math.inf
 
 
-def test_noise_is_judged_image_by_image():
-    assert not timing.within_noise([100, 200, 300], [101, 201.1, 300.9])
-    assert timing.within_noise([100, 200, 300], [110, 195, 305])
-    assert timing.within_noise([100], [1])
-
-
 def test_a_speed_ups_margin_leaves_out_the_sizes_of_the_images():
     assert timing.speed_up([100, 300], [50, 150]) == (2, 0)
     assert timing.speed_up([99, 200, 301], [50, 100, 150]) == pytest.approx((2, 0.0248), abs=1e-4)

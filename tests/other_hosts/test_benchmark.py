@@ -3,6 +3,7 @@
 import argparse
 import json
 import pickle
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from torchvision.ops import FrozenBatchNorm2d
 from mmdet_asap import accelerate
 from mmdet_asap.cli.main import main
 from mmdet_asap.measure.hosts import detectron2, torchvision
-from mmdet_asap.measure.timed import STAGES, TimedDetector
+from mmdet_asap.measure.subjects import STAGES, Subject
 from tests.other_hosts.detectors import (
     CLASSES,
     DETECTRON2,
@@ -32,6 +33,7 @@ from tests.other_hosts.detectors import (
 
 pytestmark = pytest.mark.filterwarnings('error:mmdet_asap runs')
 
+CPU = torch.device('cpu')
 MOBILENET = 'fasterrcnn_mobilenet_v3_large_320_fpn'
 SSDLITE = 'ssdlite320_mobilenet_v3_large'
 CLASS_FLAGS = '--cfg-options', f'num_classes={CLASSES + 1}'
@@ -139,16 +141,12 @@ def test_each_stage_is_timed_and_timing_leaves_ours_running(name):
     if 'mask' in name:
         stages.add('masks_ms')
     for model in (stock(name), accelerate(stock(name))):
-        batch, methods = inputs(model, pictures()[:1]), list(subject.methods(model))
-
-        def load(_, model=model, batch=batch):
-            return torch.no_grad()(lambda: model(batch))
-
-        times, rows = TimedDetector(
-            name, 1, torch.device('cpu'), load, subject.read, methods, None
-        ).run(0)
+        Subject.__init__(subject, name, model, CPU)
+        subject.load = lambda _, model=model: partial(model, inputs(model, pictures()[:1]))
+        times, found = subject.run(0)
         assert {key for key in STAGES if times.get(key, 0) > 0} == {*stages, 'rest_ms'}
-        assert len(rows) and rows.shape[1] == 6
+        assert len(found.rows) and found.rows.shape[1] == 6
+        assert len(found.masks or ()) == len(found.rows) * ('mask' in name)
 
 
 @pytest.mark.parametrize('protocol', [2, 5])
@@ -157,7 +155,7 @@ def test_the_model_zoos_arrays_load(protocol):
     state = stock('d2_faster_fpn').state_dict()
     arrays = {'model': {key: value.numpy() for key, value in state.items()}, '__author__': 'zoo'}
     Path('w.pkl').write_bytes(pickle.dumps(arrays, protocol))
-    loaded = detectron2.Subject('model.yaml', 'w.pkl', {}).model.state_dict()
+    loaded = detectron2.Subject('model.yaml', 'w.pkl', {}, CPU).model.state_dict()
     torch.testing.assert_close(loaded, state, atol=0, rtol=0)
 
 
@@ -183,7 +181,7 @@ def test_a_lazy_config():
 def test_batch_norm_is_frozen_as_in_the_checkpoint():
     state = stock('tv_faster_mobilenet').state_dict()
     torch.save({k: v for k, v in state.items() if 'num_batches' not in k}, 'w.pth')
-    model = torchvision.Subject(MOBILENET, 'w.pth', dict(num_classes=CLASSES + 1)).model
+    model = torchvision.Subject(MOBILENET, 'w.pth', dict(num_classes=CLASSES + 1), CPU).model
     kinds = set(map(type, model.modules()))
     assert FrozenBatchNorm2d in kinds and nn.BatchNorm2d not in kinds
 

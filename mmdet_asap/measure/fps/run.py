@@ -1,20 +1,23 @@
-"""Times configs as they are, and says which of their differences are real."""
+"""`benchmark fps` for MMDetection: several configs as they are, or the steps of one."""
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 
-import torch
+from mmcv.cnn import fuse_conv_bn
 
-from mmdet_asap.measure import configs, detectors
+from mmdet_asap.errors import InputError
+from mmdet_asap.hosts.mmdet.rpn import needs_our_stage, set_gamma
+from mmdet_asap.measure import configs
 from mmdet_asap.measure.choices import choose
-from mmdet_asap.measure.fps.table import Schedule, measure, put_table
-from mmdet_asap.measure.gamma import apply_gamma
-from mmdet_asap.measure.inputs import Inputs
+from mmdet_asap.measure.detectors import ConfigSubject, load_pair
+from mmdet_asap.measure.fps.compare import ACCELERATED, FUSED, STOCK, Step, compare
+from mmdet_asap.measure.fps.table import put_table
+from mmdet_asap.measure.heads import proposal_nms
 from mmdet_asap.measure.report import Report, progress, show
-from mmdet_asap.measure.timed import OUR_STAGES, TimedDetector
-from mmdet_asap.measure.timed_mmdet import timed
-from mmdet_asap.measure.timing import within_noise
+from mmdet_asap.measure.subjects import OUR_STAGES, Inputs, measure
+from mmdet_asap.measure.timing import margin
 
 _DEFAULTS = (
     'greedy_faster_rcnn.py',
@@ -25,49 +28,109 @@ _DEFAULTS = (
 )
 
 
-@torch.no_grad()
-def run(
-    inputs: Inputs, report: Report, schedule: Schedule, *, gamma: float | None, fuse: bool
-) -> None:
-    loaded = []
+def run(inputs: Inputs, report: Report, args: Namespace) -> None:
+    if args.compare:
+        return _run_steps(inputs, report, args.gamma, args.networks)
+    subjects = []
     for choice in choose(inputs, _DEFAULTS):
-        loaded.append(detectors.load(choice, inputs))
-        report.protect(detectors.files_read(choice, loaded[-1].dataset))
-    notes = [] if gamma is None else [apply_gamma(loaded, gamma)]
-    for detector in loaded:
-        notes += [f'{detector.name}: {note}' for note in configs.unmeasured(detector.cfg)]
-        if fuse and configs.option(detector.cfg, 'network'):
-            notes.append(
-                f'{detector.name} needs no --fuse-conv-bn: its `network` folds batch norm.'
-            )
-        elif fuse:
-            detectors.fold_batch_norm(detector)
+        subjects.append(ConfigSubject(choice, inputs))
+        report.protect(subjects[-1].files())
+    notes = [] if args.gamma is None else [apply_gamma(subjects, args.gamma)]
+    for own in subjects:
+        own.fp16 = configs.uses_autocast(own.cfg)
+        notes += [f'{own.name}: {note}' for note in configs.unmeasured(own.cfg)]
+        if args.fuse_conv_bn and configs.option(own.cfg, 'network'):
+            notes.append(f'{own.name} needs no --fuse-conv-bn: its `network` folds batch norm.')
+        elif args.fuse_conv_bn and (fault := _fold_batch_norm(own)):
+            raise InputError(f'{own.name}: {fault}. Leave out --fuse-conv-bn.')
     for note in notes:
         progress(note)
-    rivals = [timed(d, inputs.device, configs.uses_autocast(d.cfg)) for d in loaded]
-    weights = {rival: each.checkpoint for rival, each in zip(rivals, loaded, strict=True)}
-    measure(
-        rivals, report, schedule, lambda: put_table(rivals, report, [*notes, *_verdicts(weights)])
+    return measure(
+        subjects,
+        inputs,
+        report,
+        lambda: put_table(subjects, report, [*notes, *_verdicts(subjects)]),
     )
 
 
-def _verdicts(weights: Mapping[TimedDetector, str]) -> Iterator[str]:
-    """Whether each difference is real. Rivals with the same weights also compare their stages."""
-    for first, second in combinations(weights, 2):
-        names = f'{second.name} against {first.name}'
-        total = first.series('ms'), second.series('ms')
-        if weights[first] == weights[second]:
-            stages = [rival.series(*OUR_STAGES) for rival in (first, second)]
-            share = 100 * sum(stages[0]) / sum(total[0])
+def _run_steps(inputs: Inputs, report: Report, gamma: float | None, networks: list[str]) -> None:
+    (choice,) = choose(inputs, _DEFAULTS[:1])
+    stock, ours = load_pair(choice, inputs)
+    report.protect(ours.files())
+    report.environment['config'] = choice.name
+    notes = [] if gamma is None else [apply_gamma([ours], gamma)]
+    notes += [*_differences(ours, gamma), *configs.unmeasured(choice.cfg, 'fp16')]
+    steps = {STOCK: stock, FUSED: stock.copy(FUSED.name), ACCELERATED: ours}
+    if fault := _fold_batch_norm(steps[FUSED]):
+        del steps[FUSED]
+        notes.append(f'{FUSED.name} is left out: {fault}.')
+
+    def how_to(step: Step) -> list[str]:
+        took_gamma = gamma is not None and gamma == ours.gamma
+        options = dict(network=step.network, **({'gamma': gamma} if took_gamma else {}))
+        return [
+            '`mmdet-asap tune` also tries fewer proposals and exported files, which can be faster.',
+            'Paste this at the end of the config, or into one that inherits it:',
+            configs.config_lines(choice.cfg, options),
+        ]
+
+    compare(steps, networks, inputs, report, notes, how_to)
+
+
+def apply_gamma(subjects: Sequence[ConfigSubject], gamma: float) -> str:
+    """Gives it to the detectors that have one or, if none has, to those with our exact NMS.
+
+    Returns a sentence that says which took it.
+    """
+    chosen = [own for own in subjects if own.gamma is not None]
+    for subject in chosen or subjects:
+        if chosen or not any(map(needs_our_stage, proposal_nms(subject.model))):
+            set_gamma(subject.model, gamma)
+    if names := ', '.join(own.name for own in subjects if own.gamma == gamma):
+        return f'--gamma {gamma:g} applies to {names}.'
+    return (
+        f'--gamma {gamma:g} has no effect: no RPN head here can use ASAP-NMS. '
+        'Give an accelerated two-stage config, such as asap_faster_rcnn.py.'
+    )
+
+
+def _fold_batch_norm(subject: ConfigSubject) -> str | None:
+    """Returns the fault, if it fails."""
+    try:
+        fuse_conv_bn(subject.model)
+    except (RuntimeError, TypeError) as error:  # It pairs the layers by their order alone.
+        return f"mmcv's fuse_conv_bn fails on this model ({error})"
+    return None
+
+
+def _differences(ours: ConfigSubject, gamma: float | None) -> Iterator[str]:
+    """What sets our steps apart from `accelerate` on the stock model."""
+    if gamma is None and ours.gamma:
+        yield f"Our steps keep the config's gamma, {ours.gamma:g}. --gamma 0 gives stock's NMS."
+    if configs.option(ours.cfg, 'rescorer'):
+        yield "Our steps keep the config's rescorer, which changes their mAP."
+    if not any(map(configs.is_ours, ours.model.modules())):
+        yield 'No head of this model can be accelerated, so that step runs stock code.'
+
+
+def _verdicts(subjects: Sequence[ConfigSubject]) -> Iterator[str]:
+    """Whether each difference is real. With the same weights, it also compares the stages."""
+    for first, second in combinations(subjects, 2):
+        change, is_noise = _change(first.series('ms'), second.series('ms'))
+        verdict = f'{second.name} against {first.name}: the whole model takes {change}'
+        if first.checkpoint == second.checkpoint:
+            change, _ = _change(first.series(*OUR_STAGES), second.series(*OUR_STAGES))
+            share = 100 * first.mean(*OUR_STAGES) / first.mean('ms')
             yield (
-                f'{names}: the whole model takes {_change(*total)}; the stages between the layers '
-                f"take {_change(*stages)}. They are {share:.1f}% of {first.name}'s time."
+                f'{verdict}; the stages between the layers take {change}. '
+                f"They are {share:.1f}% of {first.name}'s time."
             )
-        elif within_noise(*total):
-            yield f'{names}: the whole model takes {_change(*total)}.'
+        elif is_noise:
+            yield f'{verdict}.'
 
 
-def _change(before: Sequence[float], after: Sequence[float]) -> str:
-    ms = statistics.fmean(after) - statistics.fmean(before)
-    noise = ', which is within the noise' if within_noise(before, after) else ''
-    return f'{show(abs(ms))} ms {"more" if ms > 0 else "less"}{noise}'
+def _change(before: Sequence[float], after: Sequence[float]) -> tuple[str, bool]:
+    changes = [b - a for a, b in zip(before, after, strict=True)]
+    ms = statistics.fmean(changes)
+    noise = ', which is within the noise' if abs(ms) <= margin(changes) else ''
+    return f'{show(abs(ms))} ms {"more" if ms > 0 else "less"}{noise}', bool(noise)

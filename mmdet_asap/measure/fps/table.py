@@ -1,18 +1,21 @@
-"""Runs whole detectors over the images, and tabulates their times."""
+"""The table of whole detectors' times by stage, and its plots."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
-from mmdet_asap.measure.fps import figures
-from mmdet_asap.measure.report import Column, Report, Table, over_images, progress
-from mmdet_asap.measure.timed import LAYERS, STAGES, TimedDetector, take_turns, warm_up
-from mmdet_asap.measure.timing import finite, margin
+import numpy as np
+from matplotlib.figure import Figure
+
+from mmdet_asap.measure import plots
+from mmdet_asap.measure.report import Column, Report, Row, Table
+from mmdet_asap.measure.subjects import LAYERS, STAGES, Subject
+from mmdet_asap.measure.timing import margin
 
 _COLUMNS = (
     Column('config', 'Config'),
     Column('gamma', 'Gamma', 2),
     Column('fps', 'FPS'),
     Column('ap', 'mAP', 1),
+    Column('mask_ap', 'Mask mAP', 1),
     Column('ms', 'ms'),
     Column('spread_ms', '+/-'),
     *(Column(key, title) for key, title in STAGES.items()),
@@ -24,55 +27,43 @@ _LEGEND = (
 )
 
 
-class Schedule(NamedTuple):
-    rounds: int
-    warm_up: int
-    log_interval: int
-
-
-def measure(
-    rivals: Sequence[TimedDetector], report: Report, schedule: Schedule, write: Callable[[], Any]
-) -> None:
-    """`write` puts the finished images' results in the report, however the run ends."""
-
-    def summarize() -> None:
-        if rivals[0].times:
-            report.environment['images'] = str(len(rivals[0].times))
-            write()
-
-    if schedule.warm_up:
-        progress('Warming up')
-    warm_up(rivals, schedule.warm_up)
-    count = min(rival.images for rival in rivals)
-    over_images(
-        count, lambda i: take_turns(rivals, i, schedule.rounds), summarize, schedule.log_interval
-    )
-
-
-def put_table(
-    rivals: Sequence[TimedDetector], report: Report, notes: Sequence[str]
-) -> list[dict[str, Any]]:
-    """Adds the table of times by stage, and its plots. Returns its rows."""
-    rows = [_row(rival) for rival in rivals]
-    on_ap = dict.fromkeys(r.truth.note(r.detections) for r in rivals if r.truth)
+def put_table(subjects: Sequence[Subject], report: Report, notes: Sequence[str] = ()) -> None:
+    rows = [_row(subject) for subject in subjects]
+    on_ap = dict.fromkeys(own.truth.note(own.results) for own in subjects if own.truth)
     report.put(Table('fps', 'Whole detectors', _COLUMNS, rows, [_LEGEND, *on_ap, *notes]))
-    report.plot('stages', figures.stage_bars(rows))
-    if scored := [row for row in rows if 'ap' in row]:
-        report.plot('map', figures.fps_against_map(scored))
-    return rows
+    report.plot('stages', _stage_bars(rows))
+    points = {
+        row['config']: (row['fps'], row['fps'] * (row['spread_ms'] or 0) / row['ms'], row['ap'], 0)
+        for row in rows
+        if 'ap' in row
+    }
+    if points:
+        report.plot('map', plots.points(points, 'FPS, with its 95% margin', 'mAP'))
 
 
-def _row(rival: TimedDetector) -> dict[str, Any]:
+def _row(subject: Subject) -> Row:
+    row = dict(config=subject.name, gamma=subject.gamma, **subject.row())
     # An image without detections has no masks, so any image may lack a stage.
-    means = {key: rival.mean(key) for key in dict.fromkeys(k for t in rival.times for k in t)}
-    row = dict(
-        config=rival.name,
-        gamma=rival.gamma,
-        fps=1000 / means['ms'],
-        **(rival.truth.average_precision(rival.detections) if rival.truth else {}),
-        **means,
-        spread_ms=finite(margin(rival.series('ms'))),
-    )
-    if not rival.has_untimed_layers:
-        row['outside_layers'] = 100 * (1 - rival.mean(*LAYERS) / means['ms'])
+    row |= {
+        key: subject.mean(key)
+        for key in dict.fromkeys(k for t in subject.times.values() for k in t)
+    }
+    row['spread_ms'] = margin(subject.series('ms'))
+    if not subject.has_untimed_layers:
+        row['outside_layers'] = 100 * (1 - subject.mean(*LAYERS) / row['ms'])
     return row
+
+
+def _stage_bars(rows: Sequence[Row]) -> Figure:
+    figure = Figure(figsize=(8, 1.6 + 0.35 * len(rows)), layout='constrained')
+    panel, left = figure.subplots(), np.zeros(len(rows))
+    for color, (stage, title) in enumerate(STAGES.items()):
+        ms = [row.get(stage, 0) for row in rows]
+        if any(ms):
+            panel.barh(range(len(rows)), ms, left=left, label=title, color=f'C{color}')
+            left += ms
+    panel.set_yticks(range(len(rows)), [plots.literal(row['config']) for row in rows])
+    panel.set(xlabel='ms an image', xlim=(0, 1.03 * left.max()))
+    panel.invert_yaxis()
+    figure.legend(loc='outside upper center', ncols=4, fontsize=8)
+    return figure

@@ -22,22 +22,27 @@ from mmdet_asap.engine.weights import UnsafeObjectError, copy_weights, load_erro
 from mmdet_asap.errors import InputError
 from mmdet_asap.hosts.conventions import InferenceMixin
 from mmdet_asap.hosts.detectron2 import masks
-from mmdet_asap.measure.hosts.base import BaseSubject, Method, as_rows, local_file, members
+from mmdet_asap.measure.hosts.base import HostSubject, local_file
 from mmdet_asap.measure.pictures import in_order
+from mmdet_asap.measure.scoring import Detections
+from mmdet_asap.measure.subjects import Method, detections, members
 from mmdet_asap.measure.timing import Call
 
 
-class Subject(BaseSubject):
-    def __init__(self, name: str, checkpoint: str | None, options: Mapping[str, Any]) -> None:
+class Subject(HostSubject):
+    def __init__(
+        self, name: str, checkpoint: str | None, options: Mapping[str, Any], device: torch.device
+    ) -> None:
         path = _find(name)
         try:
             build = _from_python if path.endswith('.py') else _from_yaml
-            self.model, self._mapper, own = build(path, options)
+            model, self._mapper, own = build(path, options)
         except Exception as error:  # A config is code, and Detectron2 checks it with asserts.
             raise InputError(
                 f'Detectron2 cannot build {name} ({type(error).__name__}: {error}). '
                 'Check the config and --cfg-options.'
             ) from error
+        super().__init__(name, model, device)
         if not isinstance(self.model, GeneralizedRCNN | DenseDetector):
             raise InputError(
                 f'{name} builds a {type(self.model).__name__}. Give an R-CNN or a dense detector.'
@@ -48,20 +53,26 @@ class Subject(BaseSubject):
             raise InputError(f'{name} names no weights. Give them with --checkpoint.')
         weights = local_file(checkpoint or own)
         copy_weights(self.model, _read_weights(weights), weights)
-        self.files = [path, weights]
+        self.sources = [path, weights]
 
-    def load(self, model: Any, picture: Path, device: torch.device) -> Call:
-        return partial(model, [self._mapper({'file_name': str(picture)})])
+    def load_file(self, picture: Path) -> Call:
+        return partial(self.model, [self._mapper({'file_name': str(picture)})])
 
-    def read(self, results: Any) -> np.ndarray:
-        found = results[0]['instances']
-        return as_rows(found.pred_boxes.tensor, found.scores, found.pred_classes)
+    def read(self, output: Any) -> Detections:
+        found = output[0]['instances']
+        return detections(
+            found.pred_boxes.tensor,
+            found.scores,
+            found.pred_classes,
+            found.get_fields().get('pred_masks'),
+        )
 
     def labels(self, categories: Collection[Id]) -> dict[Id, int] | None:
         count = getattr(getattr(self.model, 'roi_heads', self.model), 'num_classes', None)
         return in_order(categories) if count == len(categories) else None
 
-    def methods(self, model: Any) -> Iterator[Method]:
+    def methods(self) -> Iterator[Method]:
+        model = self.model
         yield model.backbone, 'forward', 'backbone_ms'
         if isinstance(model, DenseDetector):
             yield model.head, 'forward', 'convolutions_ms'
@@ -74,6 +85,8 @@ class Subject(BaseSubject):
             stage = 'pooling_ms' if isinstance(child, ROIPooler) else 'roi_layers_ms'
             yield from ((part, 'forward', stage) for part in members(child))
         yield from ((*pair, 'final_nms_ms') for pair in _final_boxes(model.roi_heads))
+        if not getattr(model.roi_heads, 'mask_on', False):
+            return
         if model.device.type == 'cpu' and isinstance(model, masks.MasksMixin):
             yield masks, 'final_masks', 'masks_ms'
         else:

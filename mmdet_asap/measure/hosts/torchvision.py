@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import nn
@@ -22,35 +21,40 @@ from mmdet_asap.engine.weights import copy_weights, load_file
 from mmdet_asap.errors import InputError
 from mmdet_asap.hosts.conventions import InferenceMixin
 from mmdet_asap.hosts.torchvision.final_scores import ScoredMixin
-from mmdet_asap.measure.hosts.base import BaseSubject, Method, as_rows, local_file
+from mmdet_asap.measure.hosts.base import HostSubject, local_file
 from mmdet_asap.measure.pictures import in_order
+from mmdet_asap.measure.scoring import Detections
+from mmdet_asap.measure.subjects import Method, detections
 from mmdet_asap.measure.timing import Call
 
-_CURE = 'Name the model that it was trained with, and give --cfg-options num_classes=N.'
+_HINT = 'Name the model that it was trained with, and give --cfg-options num_classes=N.'
 
 
-class Subject(BaseSubject):
-    def __init__(self, name: str, checkpoint: str | None, options: Mapping[str, Any]) -> None:
+class Subject(HostSubject):
+    def __init__(
+        self, name: str, checkpoint: str | None, options: Mapping[str, Any], device: torch.device
+    ) -> None:
         if name not in (names := models.list_models(detection)):
             raise InputError(f'torchvision has no detector {name}. Give one of {", ".join(names)}.')
         if not checkpoint:
             url = models.get_model_weights(name).DEFAULT.url
             raise InputError(f"Give {name}'s weights with --checkpoint. torchvision's are at {url}")
-        self.files = [path := local_file(checkpoint)]
+        self.sources = [path := local_file(checkpoint)]
         state = _read_weights(path)
-        self.model = _build(name, options)
+        super().__init__(name, _build(name, options), device)
         if not isinstance(self.model, SSD):
             _freeze_norms(self.model, state)
-        copy_weights(self.model, state, path, _CURE)
+        copy_weights(self.model, state, path, _HINT)
 
-    def load(self, model: Any, picture: Path, device: torch.device) -> Call:
+    def load_file(self, picture: Path) -> Call:
         with Image.open(picture) as image:
             return partial(
-                model, [to_tensor(ImageOps.exif_transpose(image).convert('RGB')).to(device)]
+                self.model,
+                [to_tensor(ImageOps.exif_transpose(image).convert('RGB')).to(self.device)],
             )
 
-    def read(self, results: Any) -> np.ndarray:
-        return as_rows(*(results[0][key] for key in ('boxes', 'scores', 'labels')))
+    def read(self, output: Any) -> Detections:
+        return detections(*map(output[0].get, ('boxes', 'scores', 'labels', 'masks')))
 
     def labels(self, categories: Collection[Id]) -> dict[Id, int] | None:
         classes = ScoredMixin.classes_of(self.model)
@@ -61,7 +65,8 @@ class Subject(BaseSubject):
         spare = count - len(categories)
         return in_order(categories, spare) if has_background <= spare <= 1 else None
 
-    def methods(self, model: Any) -> Iterator[Method]:
+    def methods(self) -> Iterator[Method]:
+        model = self.model
         yield model.backbone, 'forward', 'backbone_ms'
         if not hasattr(model, 'roi_heads'):
             yield model.head, 'forward', 'convolutions_ms'

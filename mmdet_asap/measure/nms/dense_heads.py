@@ -22,11 +22,10 @@ from torch.nn.functional import interpolate, pad
 
 from mmdet_asap.hosts.mmdet.dense_heads import DenseHeadMixin
 from mmdet_asap.hosts.mmdet.table import accelerate_stages
-from mmdet_asap.measure.heads import find_heads, mend_ssd
-from mmdet_asap.measure.nms.cases import FLOOR, Case, _instances, _read
-from mmdet_asap.measure.nms.recording import Recording
-from mmdet_asap.measure.nms.workloads import seeded
-from mmdet_asap.measure.timing import Call
+from mmdet_asap.measure.heads import mend_ssd
+from mmdet_asap.measure.nms.bench import Bench, part
+from mmdet_asap.measure.nms.cases import Case, calls, one_read, seeded
+from mmdet_asap.measure.nms.stages import boxes_and_labels
 
 Maps = list[list[Tensor]]  # class, box and any factor maps, for each level
 Inputs = Sequence[tuple[Maps, Any]]  # for each image, with its metadata
@@ -51,33 +50,38 @@ HEADS = {
 _OBJECTS, _SURE = 0.1, 2  # the share of its cells that pass, and each cell's best class logit
 _TILES = 2, 5  # rows and columns, for ten times the size
 _IMAGES = 4  # RetinaNet's tiled maps take 640 MB an image
-NOTE = (
+_NOTE = (
     "Generated maps are the recorded RetinaNet's scores and boxes, resampled to the head's own "
     'grid and coded its own way. Candidates are the scores above score_thr. "10 times" lays ten '
     'copies of the maps side by side, and Growth is its time over that of one.'
 )
 
 
-def head_cases(recordings: Sequence[Recording], device: torch.device) -> Iterator[Case]:
+@part(
+    "Dense heads' predict_by_feat, and at ten times the size",
+    'a dense head that `accelerate` takes over whole',
+)
+def heads(bench: Bench) -> Iterator[Case]:
     """Each recorded dense head, and after a RetinaNet the stock heads of other kinds."""
     recorded = {}
-    for recording in recordings:
-        source, ours = (
-            find_heads(m).dense for m in (recording.detector.model, recording.accelerated)
+    for recording in bench.recordings:
+        source, ours, images = (
+            recording.stock.dense,
+            recording.ours.dense,
+            recording.images[:_IMAGES],
         )
-        images = recording.images[:_IMAGES]
         if isinstance(ours, DenseHeadMixin) and all('dense' in image for image in images):
             recorded[type(source)] = source, images
             inputs = [(image['dense'], image['meta']) for image in images]
-            yield from _cases(f'{recording.detector.name}, recorded', source, ours, inputs)
+            yield from _cases(f'{recording.subject.name}, recorded', source, ours, inputs)
     if RetinaHead not in recorded:
         return
     source, images = recorded[RetinaHead]
+    bench.notes.append(_NOTE)
     for name, stock in HEADS.items():
-        head = stock_head(name, source.num_classes).to(device)
+        head = stock_head(name, source.num_classes).to(bench.device)
         if type(head) not in recorded:
-            ours = copy.deepcopy(head)
-            accelerate_stages(ours)
+            accelerate_stages(ours := copy.deepcopy(head))
             inputs = [_generated(head, stock, source, image) for image in images]
             yield from _cases(f'{name}, generated', head, ours, inputs)
 
@@ -96,16 +100,13 @@ def _cases(name: str, stock: Any, ours: Any, inputs: Inputs) -> Iterator[Case]:
 
 
 def _case(name: str, heads: dict[str, Any], inputs: Inputs, **facts: Any) -> Case:
-    rivals: dict[str, list[Call]] = {
-        label: [
-            partial(head.predict_by_feat, *maps, batch_img_metas=[meta], rescale=True)
-            for maps, meta in inputs
-        ]
-        for label, head in heads.items()
-    }
-    rivals[FLOOR] = [partial(_read, maps[0]) for maps, _ in inputs]
+    def predict(head: Any, maps: Maps, meta: Any) -> Any:
+        return head.predict_by_feat(*maps, batch_img_metas=[meta], rescale=True)
+
+    rivals = calls({label: partial(predict, head) for label, head in heads.items()}, inputs)
+    rivals |= one_read([maps[0] for maps, _ in inputs])
     candidates = sum(_passing(heads['ours'], maps) for maps, _ in inputs) // len(inputs)
-    return Case(name, rivals, _instances, dict(facts, candidates=candidates))
+    return Case(name, rivals, boxes_and_labels, dict(facts, candidates=candidates))
 
 
 def _passing(head: Any, maps: Maps) -> int:

@@ -1,13 +1,14 @@
-"""Other libraries' NMS. Models are compiled, and inputs converted, outside the timed call.
+"""Other libraries' NMS and RoIAlign. Each function converts the input and compiles any model, and
+returns the call to time.
 
-Shapes: N boxes, C classes. A peer returns a call that gives the indices kept, best first.
+Shapes: N boxes, C classes. An NMS gives the indices kept, best first.
 """
 
 import importlib
 import os
 import sys
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -17,14 +18,12 @@ from torch import Tensor
 
 from mmdet_asap.measure.timing import Call
 from mmdet_asap.predict.runtimes import openvino_core
+from mmdet_asap.stages import PoolingSettings
 
-Peer = Callable[[Tensor, Tensor, float, int], Call]  # boxes, scores, IoU threshold, limit
-# (N, 4) boxes, (N, C) scores, IoU and score thresholds, limit. Rows kept are (0, class, box).
-ClassPeer = Callable[[Tensor, Tensor, float, float, int], Call]
-
+RUNTIMES = ('OpenVINO', 'ONNX Runtime')
 _MODULES = {
     'torchvision': ('torchvision.ops', 'torchvision'),
-    'OpenVINO': ('openvino',),
+    'OpenVINO': ('onnx', 'openvino'),
     'ONNX Runtime': ('onnx', 'onnxruntime'),
     'OpenCV': ('cv2',),
     'lsnms': ('lsnms',),
@@ -39,156 +38,137 @@ def installed() -> dict[str, str | None]:
     versions: dict[str, str | None] = {}
     for name, modules in _MODULES.items():
         try:
-            last = [importlib.import_module(module) for module in modules][-1]
-            versions[name] = getattr(last, '__version__', '').partition('-')[0] or version(
-                modules[-1]
-            )
+            *_, last = map(importlib.import_module, modules)
+            versions[name] = getattr(last, '__version__', '').split('-')[0] or version(modules[-1])
         except (ImportError, RuntimeError, OSError):  # as from a torchvision for another torch
             versions[name] = None
     return versions
 
 
-def _torchvision(boxes: Tensor, scores: Tensor, iou: float, limit: int) -> Call:
-    from torchvision.ops import nms
+def batched_nms(device: torch.device) -> dict[str, Callable[..., Tensor]]:
+    """The libraries' NMS of (boxes, scores, labels, IoU threshold) that run on this device."""
 
-    return lambda: nms(boxes, scores, iou)[:limit]
+    def of_mmcv(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Tensor:
+        from mmcv.ops import batched_nms
+
+        return batched_nms(boxes, scores, labels, dict(type='nms', iou_threshold=iou))[1]
+
+    def of_torchvision(*arguments: Any) -> Tensor:
+        from torchvision.ops import batched_nms
+
+        return batched_nms(*arguments)
+
+    found: dict[str, Callable[..., Tensor]] = dict(mmcv=of_mmcv, torchvision=of_torchvision)
+    box, score = torch.ones(1, 4, device=device), torch.ones(1, device=device)
+    for name in list(found):
+        try:
+            found[name](box, score, score.long(), 0.5)
+        except (ImportError, OSError, RuntimeError):  # missing, or built without this device
+            del found[name]
+    return found
 
 
-def _torchvision_by_label(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Call:
-    from torchvision.ops import batched_nms
-
-    return partial(batched_nms, boxes, scores, labels, iou)
-
-
-def _opencv(boxes: Tensor, scores: Tensor, iou: float, limit: int) -> Call:
-    import cv2
-
-    rectangles = torch.cat([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], 1).double().cpu().numpy()
-    values = scores.cpu().numpy()
-    # Its top_k cuts the candidates, which changes the result, so it has no early exit.
-    return lambda: np.asarray(cv2.dnn.NMSBoxes(rectangles, values, 0, iou))[:limit]  # type: ignore[arg-type]
-
-
-def _lsnms(boxes: Tensor, scores: Tensor, iou: float, limit: int) -> Call:
-    import lsnms
-
+def nms(peer: str, boxes: Tensor, scores: Tensor, iou: float, limit: int) -> Call:
+    if peer in RUNTIMES:
+        call = multiclass_nms(peer, boxes, scores[:, None], iou, 0, limit)
+        return lambda: call()[:, 2]
+    library = importlib.import_module(_MODULES[peer][0])
     corners, values = boxes.cpu().numpy(), scores.cpu().numpy()
-    lsnms.nms(corners[:2], values[:2], iou)  # Older releases compile at their first call.
-    return lambda: lsnms.nms(corners, values, iou)[:limit]
+    if peer == 'OpenCV':
+        rectangles = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).astype(float)
+        # Its top_k cuts the candidates, which changes the result, so it has no early exit.
+        return lambda: np.asarray(library.dnn.NMSBoxes(rectangles, values, 0, iou))[:limit]
+    if peer == 'lsnms':
+        library.nms(corners[:2], values[:2], iou)  # Older releases compile at their first call.
+        return lambda: library.nms(corners, values, iou)[:limit]
+    return lambda: library.nms(boxes, scores, iou)[:limit]
 
 
-def _arrays(boxes: Tensor, scores: Tensor) -> list[Any]:
-    return [tensor[None].contiguous().cpu().numpy() for tensor in (boxes, scores.T)]
+def multiclass_nms(
+    runtime: str, boxes: Tensor, scores: Tensor, iou: float, floor: float, limit: int
+) -> Call:
+    """Takes (N, 4) boxes and (N, C) scores. The rows kept are (0, class, box)."""
+    by_class = scores.T.contiguous().cpu().numpy()
+    inputs = dict(boxes=boxes[None].contiguous().cpu().numpy(), scores=by_class[None])
+    numbers = dict(limit=np.array([limit]), iou=np.array([iou], 'f'), floor=np.array([floor], 'f'))
+    run = _operator(runtime, 'NonMaxSuppression', inputs, numbers, np.int64)
 
-
-def _openvino(boxes: Tensor, scores: Tensor, iou: float, floor: float, limit: int) -> Call:
-    arrays = _arrays(boxes, scores)
-    shapes = tuple(array.shape for array in arrays)
-    model = _openvino_model(shapes, iou, floor, limit, torch.get_num_threads())
-    request, infer = openvino_request(model, arrays)
-    rows, count = model.outputs
-
-    def call() -> Any:
-        infer()
-        kept = min(request.get_tensor(count).data[0], limit)
-        return request.get_tensor(rows).data[:kept].copy()  # The next call reuses that memory.
-
-    return call
-
-
-@cache
-def _openvino_model(shapes: Any, iou: float, floor: float, limit: int, threads: int) -> Any:
-    import openvino
-    from openvino import opset9
-
-    inputs = [opset9.parameter(list(shape), np.float32) for shape in shapes]
-    numbers = np.array([limit]), np.array([iou], 'f'), np.array([floor], 'f')
-    node = opset9.non_max_suppression(
-        *inputs, *map(opset9.constant, numbers), sort_result_descending=shapes[1][1] > 1
-    )
-    return compile_openvino(openvino.Model([node.output(0), node.output(2)], inputs), threads)
-
-
-def compile_openvino(model: Any, threads: int) -> Any:
-    settings = {
-        'PERFORMANCE_HINT': 'LATENCY',
-        'INFERENCE_NUM_THREADS': threads,
-        'INFERENCE_PRECISION_HINT': 'f32',
-        'ENABLE_CPU_PINNING': False,
-    }
-    return openvino_core().compile_model(model, 'CPU', settings)
-
-
-def openvino_request(model: Any, arrays: list[Any]) -> tuple[Any, Call]:
-    """A request that holds these inputs, and the call that runs it."""
-    import openvino
-
-    request = model.create_infer_request()
-    for index, array in enumerate(arrays):
-        request.set_input_tensor(index, openvino.Tensor(array))
-    # The base class skips a Python layer, which only converts inputs and outputs.
-    infer = super(openvino.InferRequest, request).infer
-    return request, partial(infer, {}, share_outputs=True, decode_strings=False)
-
-
-def _onnxruntime(boxes: Tensor, scores: Tensor, iou: float, floor: float, limit: int) -> Call:
-    session = _nms_session(iou, floor, limit, torch.get_num_threads())
-    feed = dict(zip(('boxes', 'scores'), _arrays(boxes, scores), strict=True))
-    if scores.shape[1] == 1:
-        return lambda: session.run(None, feed)[0]
-
-    def call() -> Any:
-        (rows,) = session.run(None, feed)  # in the order of the classes
-        ranks = -feed['scores'][0, rows[:, 1], rows[:, 2]]
+    def best_first() -> Any:
+        rows = run()  # in the order of the classes
+        ranks = -by_class[rows[:, 1], rows[:, 2]]
         if len(rows) > limit:
             best = np.argpartition(ranks, limit)[:limit]
             rows, ranks = rows[best], ranks[best]
         return rows[ranks.argsort()]
 
-    return call
+    return best_first if len(by_class) > 1 else lambda: run().copy()
 
 
-@cache
-def _nms_session(iou: float, floor: float, limit: int, threads: int) -> Any:
-    from onnx import TensorProto, helper
+def roi_align(peer: str, maps: Tensor, rois: Tensor, stride: float, how: PoolingSettings) -> Call:
+    """Takes one level's (B, C, H, W) maps and its (R, 5) RoIs."""
+    if peer == 'torchvision':
+        from torchvision.ops import roi_align
 
-    real, whole = TensorProto.FLOAT, TensorProto.INT64
-    numbers = {'limit': (whole, limit), 'iou': (real, iou), 'floor': (real, floor)}
+        return partial(
+            roi_align, maps, rois, how.output_size, 1 / stride, how.sampling_ratio, how.aligned
+        )
+    tensors = dict(maps=maps, boxes=rois[:, 1:], images=rois[:, 0].long())
+    return _operator(
+        peer,
+        'RoiAlign',
+        {name: tensor.contiguous().numpy() for name, tensor in tensors.items()},
+        {},
+        np.float32,
+        output_height=how.output_size[0],
+        output_width=how.output_size[1],
+        sampling_ratio=max(how.sampling_ratio, 0),
+        spatial_scale=1 / stride,
+        coordinate_transformation_mode='half_pixel' if how.aligned else 'output_half_pixel',
+    )
+
+
+def _operator(
+    runtime: str,
+    kind: str,
+    inputs: Mapping[str, np.ndarray],
+    constants: Mapping[str, np.ndarray],
+    dtype: Any,
+    **attributes: Any,
+) -> Call:
+    """Compiles one ONNX operator for these inputs. The next call may reuse the result's memory."""
+    from onnx import helper, numpy_helper
+
+    def described(name: str, dtype: Any, shape: Any) -> Any:
+        return helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape
+        )
+
     graph = helper.make_graph(
-        [helper.make_node('NonMaxSuppression', ['boxes', 'scores', *numbers], ['rows'])],
-        'nms',
-        [helper.make_tensor_value_info(name, real, None) for name in ('boxes', 'scores')],
-        [helper.make_tensor_value_info('rows', whole, None)],
-        [helper.make_tensor(name, kind, [1], [value]) for name, (kind, value) in numbers.items()],
+        [helper.make_node(kind, [*inputs, *constants], ['result'], **attributes)],
+        kind,
+        [described(name, array.dtype, array.shape) for name, array in inputs.items()],
+        [described('result', dtype, None)],
+        [numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
-    return onnx_session(graph, 11, threads)
+    opsets, threads = [helper.make_opsetid('', 16)], torch.get_num_threads()
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
+    if runtime == 'ONNX Runtime':
+        import onnxruntime
 
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        session = onnxruntime.InferenceSession(model, options, ['CPUExecutionProvider'])
+        return lambda: session.run(None, inputs)[0]
 
-def onnx_session(graph: Any, opset: int, threads: int) -> Any:
-    import onnxruntime
-    from onnx import helper
+    import openvino
 
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid('', opset)], ir_version=8)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=['CPUExecutionProvider']
+    core = openvino_core()
+    settings = dict(
+        INFERENCE_NUM_THREADS=threads, INFERENCE_PRECISION_HINT='f32', ENABLE_CPU_PINNING=False
     )
-
-
-def _one_class(peer: ClassPeer) -> Peer:
-    def prepare(boxes: Tensor, scores: Tensor, iou: float, limit: int) -> Call:
-        call = peer(boxes, scores[:, None], iou, 0, limit)
-        return lambda: call()[:, 2]
-
-    return prepare
-
-
-LABEL_PEERS = {'torchvision': _torchvision_by_label}
-CLASS_PEERS: dict[str, ClassPeer] = {'OpenVINO': _openvino, 'ONNX Runtime': _onnxruntime}
-PEERS: dict[str, Peer] = {
-    'torchvision': _torchvision,
-    **{name: _one_class(peer) for name, peer in CLASS_PEERS.items()},
-    'OpenCV': _opencv,
-    'lsnms': _lsnms,
-}
+    request = core.compile_model(core.read_model(model), 'CPU', settings).create_infer_request()
+    for name, array in inputs.items():
+        request.set_tensor(name, openvino.Tensor(array))
+    # The base class skips a Python layer, which only converts inputs and outputs.
+    infer = super(openvino.InferRequest, request).infer
+    return lambda: next(iter(infer({}, share_outputs=True, decode_strings=False).values()))

@@ -3,9 +3,9 @@
 import hashlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,11 @@ import torch
 
 from mmdet_asap.engine.checkpoints import read_checkpoint
 from mmdet_asap.errors import InputError
-from mmdet_asap.files import make_folder, replacing
-from mmdet_asap.measure.detectors import Detector
-from mmdet_asap.measure.heads import BOX_INPUTS, find_heads
-from mmdet_asap.measure.intercept import intercept
-from mmdet_asap.measure.report import Report, progress
+from mmdet_asap.files import replacing
+from mmdet_asap.measure.detectors import ConfigSubject
+from mmdet_asap.measure.heads import BOX_INPUTS, Heads, find_heads
+from mmdet_asap.measure.report import progress
+from mmdet_asap.measure.subjects import intercept
 
 _META = ('img_shape', 'ori_shape', 'scale_factor')
 # All recordings stay in memory, where the timed calls read them.
@@ -29,68 +29,74 @@ _MAX_BYTES = os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') // 2
 class Recording:
     """An image is a dict: its 'meta', and the inputs of the 'rpn', 'dense' and 'box' stages."""
 
-    detector: Detector  # stock
-    images: list[dict[str, Any]]
-    accelerated: Any = None  # the same model, with our stages and the config's own NMS
+    subject: ConfigSubject  # stock
+    stock: Heads
+    ours: Heads  # with the config's own NMS
+    images: list[dict[str, Any]] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)
 
 
-def record(detector: Detector, report: Report, device: torch.device) -> list[dict[str, Any]]:
-    """A recording's images. Only those without a whole, current file run the model."""
-    folder = make_folder(report.folder / 'recordings', '--work-dir')
-    model, images = _fingerprint(detector, device), []
-    for index in range(detector.images):
-        batch, digest = detector.batch(index), model.copy()
+def record(subject: ConfigSubject, accelerated: Any, folder: Path) -> Recording:
+    """Only the images without a whole, current file in `folder` run the model."""
+    recording = Recording(subject, find_heads(subject.model), find_heads(accelerated))
+    model = _fingerprint(subject)
+    for index in range(subject.images):
+        batch, digest = subject.batch(index), model.copy()
         (pixels,), (sample,) = batch['inputs'], batch['data_samples']
         given = getattr(sample.get('proposals'), 'bboxes', torch.empty(0))  # Fast R-CNN's
-        digest.update(
-            repr([pixels.shape, [sample.get(key) for key in _META], given.tolist()]).encode()
-        )
+        digest.update(repr([pixels.shape, *map(sample.get, _META), given.tolist()]).encode())
         digest.update(pixels.numpy().tobytes())
         file = folder / f'{digest.hexdigest()[:20]}.pt'
         try:
-            image = read_checkpoint(file, device)
+            image = read_checkpoint(file, subject.device)
         except InputError:  # It is missing or damaged.
-            progress(f'Recording {detector.name}, image {index + 1} of {detector.images}')
-            image = _listen(detector, index)
+            progress(f'Recording {subject.name}, image {index + 1} of {subject.images}')
+            image = _listen(subject.model, batch)
             with replacing(file) as scratch, scratch.open('wb') as stream:
                 torch.save(image, stream)
-        if (most := _MAX_BYTES // file.stat().st_size) < detector.images:
+        if (most := _MAX_BYTES // file.stat().st_size) < subject.images:
             raise InputError(
-                f'Recordings of {detector.images:,} images for {detector.name} would fill over '
+                f'Recordings of {subject.images:,} images for {subject.name} would fill over '
                 f'half of the memory. Give --max-iter {most} or less.'
             )
-        images.append(image)
-    return images
+        recording.images.append(image)
+        recording.files.append(file)
+    return recording
 
 
-def _fingerprint(detector: Detector, device: torch.device) -> Any:
+def remove_stale(folder: Path, recordings: Iterable[Recording]) -> None:
+    """Deletes the folder's other recordings, which are of other weights, code or images."""
+    current = {file for recording in recordings for file in recording.files}
+    for file in set(folder.glob('[0-9a-f]' * 20 + '.pt')) - current:
+        file.unlink(missing_ok=True)
+
+
+def _fingerprint(subject: ConfigSubject) -> Any:
     """A hash of all that the outputs depend on, but for the image: config, weights and code."""
-    cfg = detector.cfg
-    cause = cfg.model, cfg.get('data_preprocessor'), device.type, torch.__version__
-    digest = hashlib.sha256(repr(cause).encode())
-    for weight in detector.model.state_dict().values():
+    cause = subject.cfg.model, subject.cfg.get('data_preprocessor'), subject.device.type
+    digest = hashlib.sha256(repr((*cause, torch.__version__)).encode())
+    for weight in subject.model.state_dict().values():
         if isinstance(weight, torch.Tensor):
             digest.update(weight.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    kinds = {kind for module in detector.model.modules() for kind in type(module).__mro__}
+    kinds = {kind for module in subject.model.modules() for kind in type(module).__mro__}
     for name in sorted({kind.__module__ for kind in kinds}):
         with suppress(AttributeError, KeyError, OSError, TypeError):  # It has no source file.
             digest.update(Path(sys.modules[name].__file__).read_bytes())  # type: ignore[arg-type]
     return digest
 
 
-def _listen(detector: Detector, index: int) -> dict[str, Any]:
+def _listen(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
     image: dict[str, Any] = {}
 
     def keep(stage: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        image[stage] = {k: kwargs[k] for k in BOX_INPUTS if k in kwargs} if not args else args
+        image[stage] = args or {key: kwargs[key] for key in BOX_INPUTS if key in kwargs}
         return method(*args, **kwargs)
 
-    heads = find_heads(detector.model)
     with ExitStack() as stack:
         for stage in ('rpn', 'dense', 'box'):
-            wrapper = partial(keep, stage)
-            stack.enter_context(intercept(getattr(heads, stage), 'predict_by_feat', wrapper))
-        (sample,) = detector.model.test_step(detector.batch(index))
+            head = getattr(find_heads(model), stage)
+            stack.enter_context(intercept(head, 'predict_by_feat', partial(keep, stage)))
+        (sample,) = model.test_step(batch)
     # Plain numbers, which torch reads back safely.
     image['meta'] = {k: tuple(torch.tensor(sample.get(k)).tolist()) for k in _META if k in sample}
     return image

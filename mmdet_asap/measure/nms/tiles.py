@@ -1,7 +1,7 @@
 """The benchmark's cases for merging tiles: generated objects, cut by the tiles that see them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -14,11 +14,11 @@ from torch import Tensor
 
 from mmdet_asap import ops
 from mmdet_asap.hosts.mmdet.tiles import merge_results_by_nms
-from mmdet_asap.measure.nms.cases import Case
-from mmdet_asap.measure.nms.workloads import seeded
+from mmdet_asap.measure.nms.bench import Bench, part
+from mmdet_asap.measure.nms.cases import Case, calls, seeded, untied_scores
 from mmdet_asap.measure.timing import Call
 
-NOTE = (
+_NOTE = (
     "These run on the CPU. SAHI's objects are built outside the timed call. Its rows, and stock's, "
     'need `pip install sahi`.'
 )
@@ -30,9 +30,11 @@ _THRESHOLD = 0.5
 _DROP = dict(type='nms', iou_threshold=_THRESHOLD, overlap='smaller')
 
 
-def tile_cases(sizes: Sequence[int]) -> Iterator[Case]:
+@part("Merging a large image's tiles, by the overlap over the smaller box")
+def tiles(bench: Bench) -> Iterator[Case]:
     """The boxes number seven tenths of the largest of `sizes`, and a tenth of that."""
-    with_sahi, most = find_spec('sahi') is not None, 7 * max(sizes) // 10
+    with_sahi, most = find_spec('sahi') is not None, 7 * max(bench.sizes) // 10
+    bench.notes.append(_NOTE)
     names: dict[int, str | None] = {}
     for classes, count in (_CLASSES, max(most // 10, 1)), (_CLASSES, most), (1, most):
         scenes = [tiled_scene(count, classes, seed)[:3] for seed in range(_SCENES)]
@@ -54,9 +56,8 @@ def tile_cases(sizes: Sequence[int]) -> Iterator[Case]:
     inputs = [(*_as_samples(*scene), dict(type='nms', iou_threshold=0.25)) for scene in wholes]
     functions = {'stock': stock} if with_sahi else {}
     functions['ours'] = merge_results_by_nms
-    rivals = {name: [partial(call, *own) for own in inputs] for name, call in functions.items()}
     name = f'merge_results_by_nms with plain NMS, {most:,} boxes'
-    yield Case(name, rivals, _fingerprints, dict(boxes=most))
+    yield Case(name, calls(functions, inputs), _fingerprints, dict(boxes=most))
 
 
 def tiled_scene(count: int, classes: int, seed: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -78,8 +79,12 @@ def tiled_scene(count: int, classes: int, seed: int) -> tuple[Tensor, Tensor, Te
     owners, tiles = seen.nonzero().unbind(1)
     chosen = corners[owners, tiles, 1].argsort(stable=True)[:count]  # the first rows of tiles
     owners, tiles = owners[chosen], tiles[chosen]
-    scores = (torch.randperm(len(owners), generator=seeded(seed)) + 1) / len(owners)
-    return parts[owners, tiles], scores, labels[owners], corners[owners, tiles]
+    return (
+        parts[owners, tiles],
+        untied_scores(len(owners), seed),
+        labels[owners],
+        corners[owners, tiles],
+    )
 
 
 def _merge(boxes: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

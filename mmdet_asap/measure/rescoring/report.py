@@ -4,7 +4,6 @@ Shapes: I images, C classes.
 """
 
 import json
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from scipy.sparse import csr_matrix
 from mmdet_asap.coco.arrays import Annotations, image_of_rows
 from mmdet_asap.coco.matching import find_overlaps, match_targets
 from mmdet_asap.files import StrPath, refuse_foreign, replacing
-from mmdet_asap.measure.report import SOFTWARE, escape, printable
+from mmdet_asap.measure.report import SOFTWARE, Column, Table, escape, printable
 from mmdet_asap.measure.rescoring.figures import draw_changes, draw_cooccurrence
 from mmdet_asap.rescoring.results import RescoredResults
 
@@ -94,7 +93,7 @@ def write_report(
             figures[f'{key}.png'] = draw_changes(results, chosen, least_score, title, image_root)
 
     page = [_TITLE, '', *(f'{escape(line)}  ' for line in lines)]
-    page += _table(numbers.get('classes'), escape)
+    page += _table(numbers.get('classes', []), True)
     page += [f'\n![{Path(name).stem}]({name})' for name in figures]
     texts = {'report.md': '\n'.join(page), 'report.json': json.dumps(numbers, indent=1)}
     # No file takes its place until all are written.
@@ -103,7 +102,7 @@ def write_report(
             stack.enter_context(replacing(Path(folder, name))).write_text(f'{text}\n', 'utf-8')
         for name, figure in figures.items():
             figure.savefig(stack.enter_context(replacing(Path(folder, name))), metadata=SOFTWARE)
-    return '\n'.join([*map(printable, lines), *_table(numbers.get('classes'), printable)])
+    return '\n'.join([*map(printable, lines), *_table(numbers.get('classes', []), False)])
 
 
 def _accuracy(results: RescoredResults) -> dict[str, Any]:
@@ -126,20 +125,8 @@ def _accuracy(results: RescoredResults) -> dict[str, Any]:
     }
 
 
-def _table(classes: list[dict[str, Any]] | None, as_text: Callable[[str], str]) -> list[str]:
-    if not classes:
-        return []
-    names = [as_text(row['name']) for row in classes]
-    width = max(map(len, ['Class', *names]))
-    lines = [
-        '',
-        f'| {"Class":{width}} | Objects | Before |  After | Change | Ceiling |',
-        f'|{"-" * (width + 2)}|--------:|-------:|-------:|-------:|--------:|',
-    ]
-    for name, row in zip(names, classes, strict=True):
-        before, after = row['before'], row['after']
-        lines.append(
-            f'| {name:{width}} | {row["objects"]:7} | {before:6.2f} | {after:6.2f} '
-            f'| {after - before:+6.2f} | {row["ceiling"]:7.2f} |'
-        )
-    return lines
+def _table(classes: list[dict[str, Any]], for_page: bool) -> list[str]:
+    rows = [dict(row, change=row['after'] - row['before']) for row in classes]
+    aps = [Column(key, key.capitalize(), 2) for key in ('before', 'after', 'change', 'ceiling')]
+    table = Table('', '', [Column('name', 'Class'), Column('objects', 'Objects'), *aps], rows)
+    return ['', *table.lines(for_page)] if rows else []

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 
 from mmdet_asap.measure import plots
-from mmdet_asap.measure.plots import Row
+from mmdet_asap.measure.report import Row
 
 _TITLES = {
     'ap': 'mAP',

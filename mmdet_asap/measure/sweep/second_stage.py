@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from mmdet.models.roi_heads import BBoxHead, CascadeRoIHead, StandardRoIHead
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from mmdet_asap.measure.heads import BOX_INPUTS, Heads, as_rows
-from mmdet_asap.measure.intercept import intercept
+from mmdet_asap.measure.heads import BOX_INPUTS, Heads, detections_of
+from mmdet_asap.measure.scoring import Detections
+from mmdet_asap.measure.subjects import intercept
 
 _CHUNK = 1000  # proposals a pass, which bounds the memory
 
@@ -19,22 +19,23 @@ def is_separable(stock: Heads) -> bool:
     """Whether the RoI head treats each proposal alone, up to its box head's `predict_by_feat`."""
     return (
         type(stock.roi) in (StandardRoIHead, CascadeRoIHead)
+        and not stock.roi.with_mask
         and type(stock.box)._predict_by_feat_single is BBoxHead._predict_by_feat_single
     )
 
 
-def detections_from(heads: Heads, features: Any, sample: Any, proposals: Any) -> np.ndarray:
+def detections_from(heads: Heads, features: Any, sample: Any, proposals: Any) -> Detections:
     """Runs the whole RoI head on one set."""
-    return as_rows(heads.roi.predict(features, [proposals], [sample], rescale=True)[0])
+    return detections_of(heads.roi.predict(features, [proposals], [sample], rescale=True)[0])
 
 
 def detections_from_each(
     heads: Heads, features: Any, sample: Any, sets: Sequence[Tensor]
-) -> list[np.ndarray]:
+) -> list[Detections]:
     """What `detections_from` gives for each set of boxes, for a separable head."""
     distinct, members = torch.cat(list(sets)).unique(dim=0, return_inverse=True)
     if not len(distinct):
-        return [as_rows(None) for _ in sets]
+        return [detections_of(None) for _ in sets]
     metas, chunks = [sample.metainfo], []
 
     def keep(_: Callable[..., Any], **arguments: Any) -> None:
@@ -49,5 +50,5 @@ def detections_from_each(
     for rows in members.split([len(boxes) for boxes in sets]):
         inputs = [[None if output is None else output[rows]] for output in outputs]
         (result,) = heads.box.predict_by_feat(*inputs, metas, heads.roi.test_cfg, rescale=True)
-        found.append(as_rows(result))
+        found.append(detections_of(result))
     return found

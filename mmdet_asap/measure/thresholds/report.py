@@ -7,15 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import rich
 from matplotlib.figure import Figure
-from rich.table import Column, Table
-from rich.text import Text
 
 from mmdet_asap.coco.arrays import Annotations, notes_on, read_annotations, read_detections
 from mmdet_asap.errors import InputError
 from mmdet_asap.files import StrPath, refuse_foreign, replacing
-from mmdet_asap.measure.report import printable
+from mmdet_asap.measure.report import Column, Table, printable
 from mmdet_asap.measure.thresholds.curves import (
     Choice,
     Curve,
@@ -29,6 +26,14 @@ _SOFTWARE = 'mmdet-asap thresholds'
 _JSON_MARK = r'\A\{\n "final_score_thr": \[\n.*\n "classes": \[.*\n "one_for_all": '
 _MOST_PANELS = 120
 _GRID = np.linspace(0, 1, 201)
+_COLUMNS = (
+    Column('name', 'Class'),
+    Column('objects', 'Objects'),
+    *(
+        Column(key, key.capitalize(), 3)
+        for key in ('threshold', 'precision', 'recall', 'f1', 'flag')
+    ),
+)
 _COMMON = 'so it has the threshold of all classes together'
 _FLAG_MEANINGS = {
     'few objects': f'fewer than --min-objects, {_COMMON}',
@@ -91,7 +96,11 @@ def report_thresholds(
         text.write_text(json.dumps(content, indent=1) + '\n', 'utf-8')
         figure.savefig(image, metadata={'Software': _SOFTWARE})
 
-    rich.print(_table(rows, overall, precision, iou))
+    aim = 'the best F1' if precision is None else f'a precision of {precision:g}'
+    table = Table(
+        '', '', _COLUMNS, rows + ([dict(overall, name='(one for all)')] if overall else [])
+    )
+    print(f'Thresholds for {aim}, at IoU {iou:g}', *table.lines(), sep='\n')
     notes = [*_notes(rows, curves), *notes_on(detections, found, truth)]
     if unlisted:
         notes.append(f'Left out {unlisted:,} detections: {annotations} lacks their images.')
@@ -123,24 +132,6 @@ def _rates_at(curve: Curve, threshold: float) -> dict[str, Any]:
     rates = curve.rates(threshold)._asdict()
     shares = {key: None if np.isnan(value) else float(value) for key, value in rates.items()}
     return dict(objects=curve.objects, threshold=threshold, **shares)
-
-
-def _table(rows: list[dict[str, Any]], overall: Any, precision: float | None, iou: float) -> Table:
-    aim = 'the best F1' if precision is None else f'a precision of {precision:g}'
-    headers = 'Objects', 'Threshold', 'Precision', 'Recall', 'F1'
-    table = Table(
-        Column('Class', overflow='fold'),
-        *(Column(header, justify='right', no_wrap=True) for header in headers),
-        'Flag',
-        title=f'Thresholds for {aim}, at IoU {iou:g}',
-        box=None,
-    )
-    for row in rows + ([dict(overall, name='(one for all)', flag='')] if overall else []):
-        shares = (row[key] for key in ('precision', 'recall', 'f1'))
-        cells = ('-' if share is None else f'{share:.3f}' for share in shares)
-        name = Text(printable(row['name']))
-        table.add_row(name, f'{row["objects"]:,}', str(row['threshold']), *cells, row['flag'])
-    return table
 
 
 def _notes(rows: list[dict[str, Any]], curves: list[Curve]) -> Iterator[str]:
