@@ -77,7 +77,7 @@ def check_stock_methods(
     Those that are `wrapped` may be replaced on the instance.
     """
     kind, own, names = stock_class(part), vars(part), frozenset(names)
-    for name in sorted(names):
+    for name in sorted(names) if kind is not stock or not own.keys().isdisjoint(names) else ():
         if name in own and name not in wrapped and not is_ours(own[name]):
             raise Unsupported(f'its {name} was replaced on the instance, {_OWN_CODE}')
         if kind is not stock and getattr(kind, name, None) is not getattr(stock, name, None):

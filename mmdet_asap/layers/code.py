@@ -32,7 +32,10 @@ class Code:
 
     def is_current(self) -> bool:
         """Tells whether nothing that was read has been replaced since."""
-        return all(space.get(name) is value for space, name, value in self.bindings)
+        for space, name, value in self.bindings:  # `all` would take twice as long, at each image
+            if (space[name] if name in space else None) is not value:
+                return False
+        return True
 
 
 _known: dict[Any, Code] = {}
@@ -46,12 +49,13 @@ def read_code(kind: type, methods: frozenset[str], package: str = '', whole: boo
         whole: also follows them into the class's other methods.
     """
     key = kind, methods, package, whole
-    if key not in _known or not _known[key].is_current():
+    code = _known.get(key)
+    if code is None or not code.is_current():
         reader = _Reader(kind, package, whole)
         for name in sorted(methods):
             reader.method(name)
-        _known[key] = reader.code
-    return _known[key]
+        code = _known[key] = reader.code
+    return code
 
 
 def is_library_code(value: Any, package: str = '') -> bool:

@@ -57,9 +57,16 @@ def contiguous(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @contextlib.contextmanager
-def reusing_memory() -> Iterator[None]:
-    """Lets the large maps of one call take each other's memory. None is kept afterwards."""
-    token = _idle.set(deque(maxlen=4))  # as many as an FPN holds at once
+def reusing_memory(kept: deque[mmap.mmap] | None = None) -> Iterator[None]:
+    """Lets the large maps of one call take each other's memory. None is kept afterwards.
+
+    Outside such a call, a module may give a store of its own, which then lasts for its next call.
+    """
+    if kept is None:
+        kept = deque(maxlen=4)  # as many as an FPN holds at once
+    elif (around := _idle.get()) is not None:
+        kept = around
+    token = _idle.set(kept)
     try:
         yield
     finally:
@@ -75,12 +82,14 @@ def large_map(
     more than the convolution that fills it.
     """
     count = math.prod(shape)
-    if count * dtype.itemsize < _LARGE or not hasattr(mmap, 'MADV_HUGEPAGE'):
+    size = count * dtype.itemsize
+    if size < _LARGE or not hasattr(mmap, 'MADV_HUGEPAGE'):
         return None
-    idle = _idle.get()
-    block = idle.pop() if idle else None
-    if is_new := block is None or len(block) < count * dtype.itemsize:
-        block = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    idle, block = _idle.get(), None
+    with contextlib.suppress(IndexError):  # another thread may take the last
+        block = idle.pop() if idle else None
+    if is_new := block is None or not size <= len(block) <= 8 * size:
+        block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):  # a kernel without huge pages
             block.madvise(mmap.MADV_HUGEPAGE)
     assert block is not None

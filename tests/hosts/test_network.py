@@ -178,6 +178,20 @@ def test_large_maps_and_pooled_rois_lie_on_huge_pages(precision, monkeypatch):
     assert len(calls.inputs('roi_align_into')) == 3
 
 
+@torch.no_grad()
+def test_an_extractor_pools_into_its_last_result_once_that_is_dropped(monkeypatch):
+    monkeypatch.setattr(tensors, '_LARGE', 1)
+    extractor = accelerate(trained()).roi_head.bbox_roi_extractor
+    maps = [torch.randn(1, extractor.out_channels, 16, 16)] * extractor.num_inputs
+    rois = torch.tensor([[0.0, 1, 1, 30, 40]])
+    first = extractor(maps, rois)
+    expected, second = first.clone(), extractor(maps, rois / 2)
+    assert first.equal(expected) and not second.equal(expected)
+    address = second.data_ptr()
+    del second
+    assert extractor(maps, rois).data_ptr() == address
+
+
 @pytest.fixture
 def lines(monkeypatch):
     lines = []

@@ -1,5 +1,6 @@
 """The second stage: RoI pooling, final boxes and full-size masks."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from ...errors import InputError, Unsupported
-from ...layers.tensors import large_map
+from ...layers.tensors import large_map, reusing_memory
 from ...ops.arguments import as_limit, check_fraction, check_positive
 from ...ops.by_class import read_threshold
 from ...ops.runtime.dispatch import can_read
@@ -25,7 +26,7 @@ from ...stages import (
     pool,
 )
 from ..rle import wants_rle
-from ..stage import check_skipped_module, is_recorded, warn_of_stock
+from ..stage import cached, check_skipped_module, is_recorded, warn_of_stock
 from ..swap import mixin, stock_class
 from .settings import (
     HOST,
@@ -48,7 +49,7 @@ class _PoolingMixin(MMDetMixin):
         if settings is None:
             return None
         try:
-            return pool(maps, rois, settings, scale_factor, _room(maps[0], rois, settings))
+            return pool(maps, rois, settings, scale_factor, _room(self, maps[0], rois, settings))
         except InputError as error:
             warn_of_stock(error, HOST)
             return None
@@ -97,12 +98,13 @@ class RoIAlignMixin(_PoolingMixin):
         return super().forward(input, rois) if pooled is None else pooled  # type: ignore[misc]
 
 
-def _room(finest: Tensor, rois: Tensor, settings: PoolingSettings) -> Tensor | None:
-    """Returns memory on huge pages for a large result."""
+def _room(module: Any, finest: Tensor, rois: Tensor, settings: PoolingSettings) -> Tensor | None:
+    """Returns memory on huge pages for a large result: the last one's, if that is dropped."""
     if is_recorded() or not can_read(rois) or finest.dtype == torch.float16:
         return None
     shape = len(rois), finest.shape[1], *settings.output_size
-    return large_map(shape, finest.dtype, channels_last=False)
+    with reusing_memory(cached(module, 'memory', lambda: deque(maxlen=1))):
+        return large_map(shape, finest.dtype, channels_last=False)
 
 
 def _check_kind(layer: Any) -> None:
