@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..layers.packing import has_hooks
 from . import HOSTS
+from .stage import StageMixin
 from .swap import stock_class
 
 _PACKAGES = *HOSTS, 'mmengine', 'torch', 'mmdet_asap'
@@ -49,8 +50,9 @@ def as_rle(masks: Tensor | list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _may_read_pixels(model: nn.Module) -> bool:
     """Tells whether masks pass through a user's class, a hook or a class that needs pixels."""
-    makers = [path for path, part in model.named_modules() if getattr(part, 'stage', 0) == 'masks']
-    for path in makers:
+    for path, maker in model.named_modules():
+        if not (isinstance(maker, StageMixin) and maker.stage.endswith('masks')):
+            continue
         names = path.split('.')
         for depth in range(len(names) + 1):
             part = model.get_submodule('.'.join(names[:depth]))

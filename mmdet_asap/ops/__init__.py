@@ -1,9 +1,16 @@
 """Tensors in, tensors out. These ops import neither mmdet nor mmengine."""
 
-from . import detections, layers, maxpool  # noqa: F401 (declares them before the library loads)
+from . import detections, layers, mask_bits, maxpool  # noqa: F401 (the library needs them declared)
 from .attention import deformable_attention
 from .greedy import batched_nms, multiclass_nms, nms, soft_nms
-from .masks import paste_masks, paste_masks_rle
+from .masks import (
+    ResizedMasks,
+    Resizing,
+    paste_masks,
+    paste_masks_rle,
+    resize_masks,
+    resize_masks_rle,
+)
 from .pooling import roi_align
 from .proposals import Proposals, asap_nms, rpn_proposals
 from .selection import Selection, select
@@ -12,6 +19,8 @@ from .table import NeighborTable, neighbor_table
 __all__ = [
     'NeighborTable',
     'Proposals',
+    'ResizedMasks',
+    'Resizing',
     'Selection',
     'asap_nms',
     'batched_nms',
@@ -21,6 +30,8 @@ __all__ = [
     'nms',
     'paste_masks',
     'paste_masks_rle',
+    'resize_masks',
+    'resize_masks_rle',
     'roi_align',
     'rpn_proposals',
     'select',

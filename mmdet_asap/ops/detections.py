@@ -80,7 +80,7 @@ def detect(
             score_thr=least,
             min_size=check_threshold('min_size', settings.min_size),
             class_agnostic=settings.class_agnostic,
-            last=(*nms, each),
+            last=(*nms, each, getattr(settings, 'indexed', False)),
         )
         return Detections(*found)
 
@@ -117,7 +117,7 @@ def _shared_case(
     case = dict(config._asdict(), activation=ACTIVATIONS.index(activation), coder=_PLAIN_CODER)
     case.update(frames=[0, 150, 90, 1, 1, 0, 120, 96, 2, 0.5], frame_rows=None, min_size=2)
     case.update(score_thr=0.1, class_score_thrs=floors)
-    return dict(case, background_first=False, class_agnostic=False)
+    return dict(case, background_first=False, class_agnostic=False, indexed=False)
 
 
 def _dense_cases() -> Iterator[dict[str, Any]]:
@@ -136,6 +136,7 @@ def _dense_cases() -> Iterator[dict[str, Any]]:
         case.update(class_maps=maps(4), box_maps=maps(codes), factor_maps=maps(1), channels=4)
         case.update(per_cell=[2, 2], strides=[8, 8, 16, 16], steps=torch.arange(3.0))
         case.update(templates=[-8, -8, 8, 8, -20, -6, 20, 6] * 2, coding=int(coding))
+        case.update(indexed=coding == Coding.DELTA)
         yield dict(case, per_prior=coding == Coding.CELL, level_quota=200, class_quota=class_quota)
 
 

@@ -23,13 +23,17 @@ from .coders import (
     at_least,
 )
 from .dense import DenseSettings, dense_detections
+from .dynamic_masks import DynamicSettings, dynamic_maps, with_kernels
 from .levels import Level, anchor_level, point_level
 from .masks import MaskSettings, SoftMaskSettings, final_masks, soft_masks
 from .methods import ASAPNMS, MaxPoolNMS, ProposalNMS
 from .pooling import PoolingSettings, can_pool, pool
 from .proposals import ProposalSettings, proposal_work, propose
 from .queries import QuerySettings, query_detections
+from .query_masks import QueryMaskSettings, panoptic_map, query_instances
 from .results import per_image
+from .solo import SOLOSettings, solo_detections
+from .whole_masks import WholeMaskSettings, whole_masks
 
 __all__ = [
     'ASAPNMS',
@@ -42,6 +46,7 @@ __all__ = [
     'Detections',
     'DistanceCoder',
     'DistributionCoder',
+    'DynamicSettings',
     'HostCoder',
     'Level',
     'MaskSettings',
@@ -50,22 +55,31 @@ __all__ = [
     'PoolingSettings',
     'ProposalNMS',
     'ProposalSettings',
+    'QueryMaskSettings',
     'QuerySettings',
+    'SOLOSettings',
     'SoftMaskSettings',
+    'WholeMaskSettings',
     'anchor_level',
     'at_least',
     'can_pool',
     'dense_detections',
+    'dynamic_maps',
     'final_boxes',
     'final_masks',
+    'panoptic_map',
     'per_image',
     'point_level',
     'pool',
     'proposal_work',
     'propose',
     'query_detections',
+    'query_instances',
     'read_rule',
     'soft_masks',
+    'solo_detections',
+    'whole_masks',
+    'with_kernels',
 ]
 
 # Pickles then name this package, and not a file that may move.

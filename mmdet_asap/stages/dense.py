@@ -5,6 +5,7 @@ One op does all of that where it can. The rest of this file takes the same steps
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Literal
 
 import torch
@@ -71,6 +72,7 @@ class DenseSettings:
     min_size: float = -1  # both sides must exceed it. Negative: no minimum
     class_agnostic: bool = False  # boxes of all classes compete
     background_first: bool = False  # and not last. Labels count from 0 either way
+    indexed: bool = False  # a label also tells its prior: it is prior * classes + class
 
     def __post_init__(self) -> None:
         if self.nms is not None:
@@ -188,11 +190,15 @@ def _in_torch(
             scores = scores * priors.read(factor_maps, image)[0].sigmoid()
         boxes = priors.decode(settings.coder, box_maps, image, image_sizes[image])
         boxes = rescaled(boxes, None if scales is None else scales[image])
+        tags = labels
+        if settings.indexed:
+            sizes = [level.shape[1:].numel() for level in maps]
+            tags = candidates.indices + priors.spread(list(accumulate(sizes, initial=0)))
         if nms is None:
             large = is_large(boxes, settings.min_size) if settings.min_size >= 0 else slice(None)
-            return Kept(boxes[large], scores[large], labels[large])
+            return Kept(boxes[large], scores[large], tags[large])
         scores = scores_of_large(scores, boxes, settings.min_size)
-        return run_nms(Kept(boxes, scores, labels), nms, settings.class_agnostic)
+        return run_nms(Kept(boxes, scores, labels), nms, settings.class_agnostic, tags)
 
     if settings.top_k_per == 'prior':
         found = _best_class_of_each_prior(maps, factor_maps, classes, are_logits, threshold)

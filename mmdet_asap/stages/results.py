@@ -12,6 +12,7 @@ from ..ops.detections import Detections
 from ..ops.greedy import suppress
 from ..ops.nms_config import NMSConfig
 from ..ops.padding import is_mostly_padding
+from ..ops.runtime.dispatch import can_read
 
 
 def check_nms(nms: object) -> None:
@@ -27,17 +28,33 @@ class Kept(NamedTuple):
     labels: Tensor
 
 
-def run_nms(candidates: Kept, nms: NMSConfig, class_agnostic: bool) -> Kept:
-    """Runs NMS on one image's candidates."""
+def run_nms(candidates: Kept, nms: NMSConfig, class_agnostic: bool, tags: Tensor | None = None) -> Kept:
+    """Runs NMS on one image's candidates. The result has any `tags` in place of their labels."""
     boxes, scores, labels = candidates
     dets, rows = suppress(boxes, scores, None if class_agnostic else labels, nms)
-    return Kept(dets[:, :4], dets[:, 4], labels.index_select(0, rows))
+    return Kept(dets[:, :4], dets[:, 4], (labels if tags is None else tags).index_select(0, rows))
 
 
 def without_detections(found: Sequence[Tensor]) -> Detections:
     """The same batch with no detections, for a limit of 0."""
     boxes, scores, labels, counts = found
     return Detections(boxes[:, :0], scores[:, :0], labels[:, :0], torch.zeros_like(counts))
+
+
+def without_spare_rows(found: Detections) -> Detections:
+    """Drops the rows that are padding in every image, so that no mask is made for them."""
+    if not (can_read(found.counts) and len(found.counts)):
+        return found
+    longest = int(found.counts.max())
+    boxes, scores, labels = (whole[:, :longest] for whole in found[:3])
+    return Detections(boxes, scores, labels, found.counts)
+
+
+def rows_of(batch: Tensor, rows: Tensor) -> Tensor:
+    """(B, K, ...) from (B, N, ...), by each image's (B, K) numbers of rows."""
+    if can_read(batch) and batch.shape[0] == 1:  # several times as fast
+        return batch[0].index_select(0, rows[0])[None]
+    return batch[torch.arange(batch.shape[0], device=rows.device)[:, None], rows]
 
 
 def padded(images: Sequence[Kept], device: torch.device) -> Detections:

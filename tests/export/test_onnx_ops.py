@@ -103,6 +103,7 @@ def assert_same(found, case):
 CASES = {
     **{f'dense {seed}': dense(seed) for seed in (0, 1, 2, 4, 5, 6, 10, 17)},
     'gaussian': dense(7, nms=GAUSSIAN, limit=None, candidates=20),
+    'indexed': dense(0, indexed=True),
     'a box a class': boxes(16, nms=stages.read_rule(dict(iou_threshold=0.3)), limit=200),
     'shared boxes': boxes(4, nms=NAIVE, limit=20, class_agnostic=True),
     'by class, by level': dense(0, True, nms=stages.read_rule(dict(iou_threshold=0.3))),

@@ -65,6 +65,7 @@ WHOLE = {
     'ATSSHead': ONE,
     'AutoAssignHead': POINTS,
     'CenterNetUpdateHead': POINTS,
+    'CondInstBboxHead': POINTS,
     'DDODHead': dict(use_dcn=False, **ONE),
     'FCOSHead': POINTS,
     'FSAFHead': dict(bbox_coder=dict(type='TBLRBBoxCoder'), **ONE),
@@ -75,6 +76,7 @@ WHOLE = {
     'PISARetinaHead': {},
     'PISASSDHead': SSD,
     'RPNHead': dict(num_classes=1, **THREE),
+    'RTMDetInsSepBNHead': dict(test_cfg=nms_config(mask_thr_binary=0.5), **RTMDET),
     'RTMDetSepBNHead': RTMDET,
     'RetinaHead': {},
     'RetinaSepBNHead': dict(num_ins=5, **THREE),
@@ -86,13 +88,11 @@ WHOLE = {
 }
 NMS_ONLY = {
     'CentripetalHead': dict(corner_emb_channels=0, **CORNERS),
-    'CondInstBboxHead': POINTS,
     'CornerHead': CORNERS,
     'FoveaHead': POINTS,
     'GARPNHead': dict(num_classes=1, test_cfg=nms_config(nms_post=30), **GUIDED),
     'GARetinaHead': GUIDED,
     'PAAHead': ONE,
-    'RTMDetInsSepBNHead': dict(test_cfg=nms_config(mask_thr_binary=0.5), **RTMDET),
     'RepPointsHead': dict(point_feat_channels=CHANNELS),
     'SABLRetinaHead': {},
     'YOLOV3Head': dict(

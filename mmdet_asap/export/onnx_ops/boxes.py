@@ -17,6 +17,10 @@ class Priors:
         self._area = op.Mul(length(like, 2), self._width)
         self._template, self._cell = divide(numbers, self._area)
 
+    def by_cell(self, templates: int) -> Value:
+        """Their numbers as the op has them: by cell and then by template."""
+        return op.Add(op.Mul(self._cell, longs(templates)), self._template)
+
     def read(self, maps: Value, depth: int) -> Value:
         """(B, N, depth) values of (B, A * depth, ...) maps."""
         planes = op.Mul(op.Unsqueeze(self._template, [2]), longs(depth))

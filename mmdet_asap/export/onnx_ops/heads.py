@@ -40,6 +40,7 @@ class _Options(NamedTuple):
     min_size: float
     class_agnostic: bool
     class_floors: Sequence[float]  # each class's score threshold, if they differ
+    indexed: bool
 
     def scores(self, values: Value) -> Value:
         """Applies a sigmoid, if that is the activation. `without_background` applies a softmax."""
@@ -61,10 +62,11 @@ class _Options(NamedTuple):
 
 
 def _read_options(arguments: Sequence[Any]) -> tuple[_Options, NMSConfig]:
-    own, numbers = len(_Options._fields) - 1, len(NMSConfig._fields) - 1
+    own, numbers = len(_Options._fields) - 2, len(NMSConfig._fields) - 1
     # A graph leaves out the last arguments where they have their defaults.
-    ious, floors = (*arguments[own + numbers :], (), ())[:2]
-    options, nms = (*arguments[:own], floors), (*arguments[own : own + numbers], tuple(ious))
+    given = arguments[own + numbers :]
+    ious, *last = *given, *((), (), False)[len(given) :]
+    options, nms = (*arguments[:own], *last), (*arguments[own : own + numbers], tuple(ious))
     return _Options._make(options), NMSConfig._make(nms)
 
 
@@ -96,7 +98,7 @@ def dense_detections(class_maps: Any, box_maps: Any, factor_maps: Any, *rest: An
     options, nms = _read_options(rest[9:])
     has_background = ACTIVATIONS[options.activation] == 'softmax'
     classes = channels - has_background
-    levels, sizes = [], []
+    levels, sizes, first_prior = [], [], longs([0])
     for level, (maps, count) in enumerate(zip(class_maps, per_cell, strict=True)):
         values = op.Reshape(maps, [0, count, channels, -1])
         values = options.without_background(values) if has_background else values
@@ -107,6 +109,10 @@ def dense_detections(class_maps: Any, box_maps: Any, factor_maps: Any, *rest: An
         anchors = priors.boxes(templates[first : first + 4 * count], stride)
         codes = priors.read(box_maps[level], box_maps[level].shape[1] // count)
         boxes = decode(coding, anchors, codes, stride, steps, options.coder)
+        if options.indexed:
+            numbers = op.Add(priors.by_cell(count), first_prior)
+            labels = op.Add(op.Mul(numbers, longs(classes)), labels)
+            first_prior = op.Add(first_prior, op.Mul(length(values, 3), longs([count])))
         levels.append(Candidates(boxes, scores, labels))
         each = longs([count * (1 if per_prior else classes)])
         sizes.append(at_most(op.Mul(length(values, 3), each), quota))
@@ -178,7 +184,8 @@ def _detections(
 ) -> Any:
     found = usable(found, options.min_size, nms.score_threshold)
     limit = at_most(most, nms.max_num)
-    kept = suppress(found, 1 if options.class_agnostic else classes, nms, limit)
+    by_class = found._replace(labels=divide(found.labels, longs(classes))[1])
+    kept = suppress(by_class if options.indexed else found, 1 if options.class_agnostic else classes, nms, limit)
     return padded(found._replace(scores=kept), limit)
 
 

@@ -17,6 +17,8 @@ from torch.jit import is_tracing
 from torch.onnx import is_in_onnx_export
 
 from ...errors import InputError, Unsupported
+from ...ops import ResizedMasks, Resizing
+from ...ops.arguments import check_threshold
 from ...stages import (
     Coder,
     DeltaCoder,
@@ -25,11 +27,14 @@ from ...stages import (
     HostCoder,
     Level,
     ProposalNMS,
+    WholeMaskSettings,
     anchor_level,
     per_image,
     point_level,
     read_rule,
+    whole_masks,
 )
+from ..rle import wants_rle
 from ..stage import StageMixin, cached, check_stock_methods, has_stock_methods
 from .extra_options import needs_our_code
 
@@ -57,6 +62,11 @@ def options_of(cfg: Any) -> dict[str, Any]:
     if not hasattr(cfg, 'keys'):
         raise Unsupported(f'its test_cfg is a {type(cfg).__name__}: make it a dict.')
     return dict(cfg)
+
+
+def required(cfg: Any, name: str) -> float:
+    """Returns a number of a test config for which stock has no default."""
+    return check_threshold(name, options_of(cfg).get(name))
 
 
 def final_nms(options: dict[str, Any]) -> dict[str, Any]:
@@ -129,6 +139,30 @@ def described(maps: Any, metas: Metas) -> Sequence[Tensor]:
     if maps is not None and len(maps) and maps[0].shape[0] > len(metas):
         return [level[: len(metas)] for level in maps]
     return maps
+
+
+def resizing_of(
+    maps: Tensor,
+    meta: Mapping[str, Any],
+    rescale: bool,
+    settings: WholeMaskSettings,
+    input_size: Sequence[int] | None = None,
+) -> Resizing:
+    size = tuple(meta['ori_shape'][:2]) if rescale else None
+    scale = meta['scale_factor'][:2] if rescale and not settings.crops else (1, 1)
+    return settings.resizing(maps.shape[1:], meta['img_shape'], size, scale, input_size)
+
+
+def finished_masks(
+    maps: Tensor,
+    meta: Mapping[str, Any],
+    rescale: bool,
+    settings: WholeMaskSettings,
+    input_size: Sequence[int] | None = None,
+) -> ResizedMasks:
+    """Turns one image's (K, h, w) maps of the whole picture into its masks."""
+    resizing = resizing_of(maps, meta, rescale, settings, input_size)
+    return whole_masks(maps, resizing, settings, wants_rle())
 
 
 def as_instances(found: Detections) -> list[InstanceData]:

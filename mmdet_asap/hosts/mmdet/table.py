@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from mmdet.models import BaseRoIExtractor, FCNMaskHead, SingleRoIExtractor, dense_heads, roi_heads
+from mmdet.models import BaseRoIExtractor, SingleRoIExtractor, dense_heads, roi_heads
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmdet.models.test_time_augs import DetTTAModel
 from torch import nn
@@ -16,26 +16,32 @@ from ..swap import stock_class, swapped_class
 from ..table import Choice, Part, Row, entry_of, joined, replace, stage_part, swapping, without_row
 from .attention import AttentionMixin
 from .dense_heads import DenseHeadMixin, GFLMixin, TOODMixin, YOLOXMixin
+from .dynamic_heads import CondInstBoxMixin, CondInstMaskMixin, RTMDetInsMixin
 from .extra_options import check_extra_options, is_our_nms, needs_our_code, refuse_merge
 from .mask_decoders import Mask2FormerDecoderMixin, MaskFormerDecoderMixin
+from .maskformer import FusionMixin, MaskFormerMixin
 from .mmcv_ops import guard_of
 from .own_code import POST_PROCESSING, OwnCodeMixin
 from .query_heads import QueryHeadMixin
 from .roi_heads import BoxHeadMixin, ExtractorMixin, MaskHeadMixin, RoIAlignMixin
 from .rpn import RPNMixin, needs_our_stage
 from .settings import MMDetMixin
+from .solo_heads import DecoupledSOLOMixin, SOLOMixin, SOLOv2Mixin
 
+_STAGE_MIXINS: tuple[Any, ...]
 _STAGE_MIXINS = RPNMixin, BoxHeadMixin, DenseHeadMixin, GFLMixin, TOODMixin, YOLOXMixin
+_STAGE_MIXINS += RTMDetInsMixin, CondInstBoxMixin
+# These parts have no NMS on boxes, which could be ours where the whole stage cannot.
+_MASK_MIXINS = MaskHeadMixin, CondInstMaskMixin, SOLOMixin, DecoupledSOLOMixin, SOLOv2Mixin
+MASK_PARTS = {mixin.replaces: mixin for mixin in (*_MASK_MIXINS, FusionMixin, MaskFormerMixin)}
 _DECODE_THEIR_OWN_WAY = (
     dense_heads.CentripetalHead,
-    dense_heads.CondInstBboxHead,
     dense_heads.CornerHead,
     dense_heads.FoveaHead,
     dense_heads.GARPNHead,
     dense_heads.GuidedAnchorHead,
     dense_heads.PAAHead,
     dense_heads.RepPointsHead,
-    dense_heads.RTMDetInsHead,
     dense_heads.SABLRetinaHead,
     dense_heads.StageCascadeRPNHead,
     dense_heads.YOLOV3Head,
@@ -55,7 +61,6 @@ HEADS: dict[type, Any] = {
     **dict.fromkeys(
         (dense_heads.YOLACTHead, roi_heads.bbox_heads.MultiInstanceBBoxHead), _OTHER_NMS
     ),
-    dense_heads.SOLOHead: _OTHER_NMS,
     roi_heads.DIIHead: _NO_NMS,
     dense_heads.CascadeRPNHead: None,  # it only hands the work to its stages
 }
@@ -68,8 +73,8 @@ def stage_parts(model: nn.Module) -> Iterator[Part]:
     for path, module, cfg in with_test_cfg(model):
         if guard := guard_of(module):
             yield without_row(module, guard)
-        if isinstance(module, FCNMaskHead):
-            yield stage_part(path, module, MaskHeadMixin, cfg)
+        if entry := entry_of(module, MASK_PARTS):
+            yield stage_part(path, module, entry, cfg)
         elif isinstance(module, AttentionMixin.replaces):
             yield stage_part(path, module, AttentionMixin)
         elif decoder := entry_of(module, _DECODERS):
@@ -105,6 +110,8 @@ def settings_of(head: Any, cfg: Any) -> Any:
     cfg = _ANY_CONFIG if cfg is None else cfg
     if isinstance(head, MMDetMixin):
         return head.check_module(head, cfg)
+    if entry := entry_of(head, MASK_PARTS):
+        return entry.check_module(head, cfg)
     entry = entry_of(head, HEADS)
     if entry is None or entry is OwnCodeMixin or isinstance(entry, str):
         raise Unsupported(f'no stage does all the work of a {stock_class(head).__name__}.')

@@ -51,6 +51,7 @@ struct HeadProblem {
   Rule rule;
   float nms_floor;
   bool class_agnostic;
+  bool indexed;  // `labels` gets each detection's index, which also tells its prior
 
   int32_t limit;    // rows of output per image, at least 1
   Box* boxes;       // (batch, limit)

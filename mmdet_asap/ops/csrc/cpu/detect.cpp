@@ -145,7 +145,8 @@ class Detector {
     for (int64_t i = 0; i < kept_; ++i) {
       memcpy(problem_.boxes + first + i, &dets_[5 * i], sizeof(Box));
       problem_.scores[first + i] = dets_[5 * i + 4];
-      problem_.labels[first + i] = taken_.indices[numbers_[i]] % uint32_t(problem_.classes);
+      const uint32_t index = taken_.indices[numbers_[i]];
+      problem_.labels[first + i] = problem_.indexed ? index : index % uint32_t(problem_.classes);
     }
     std::fill_n(problem_.boxes + first + kept_, padding, Box{});
     std::fill_n(problem_.scores + first + kept_, padding, 0.f);

@@ -37,11 +37,19 @@ ASAP_INLINE Floats most(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 
 ASAP_INLINE uint32_t bits(Flags flags) { return _mm512_movepi32_mask(__m512i(flags)); }
 
+ASAP_INLINE Floats gather(const float* values, const int32_t* at) {
+  return _mm512_i32gather_ps(_mm512_loadu_si512(at), values, 4);
+}
+
 #elif defined(__AVX2__)
 
 ASAP_INLINE Floats least(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 ASAP_INLINE Floats most(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 ASAP_INLINE uint32_t bits(Flags flags) { return uint32_t(_mm256_movemask_ps(Floats(flags))); }
+
+ASAP_INLINE Floats gather(const float* values, const int32_t* at) {
+  return _mm256_i32gather_ps(values, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(at)), 4);
+}
 
 #else
 
@@ -51,6 +59,10 @@ ASAP_INLINE Floats most(Floats a, Floats b) { return a > b ? a : b; }
 ASAP_INLINE uint32_t bits(Flags flags) {
   flags &= Flags{1, 2, 4, 8};
   return uint32_t(flags[0] + flags[1] + flags[2] + flags[3]);
+}
+
+ASAP_INLINE Floats gather(const float* values, const int32_t* at) {
+  return Floats{values[at[0]], values[at[1]], values[at[2]], values[at[3]]};
 }
 
 #endif

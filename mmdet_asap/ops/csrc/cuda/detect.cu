@@ -93,6 +93,7 @@ struct Taken {
   float* scores;    // (batch, room), NaN past the last
   uint32_t room;
   bool class_agnostic;
+  int32_t* indices;  // (batch, room) or null
 
   ASAP_DEVICE Entry<Tag> entry(int64_t place, Key key) const {
     const int64_t at = place - place % room + key_index(key);
@@ -133,6 +134,7 @@ __global__ void __launch_bounds__(kPlainBlock) take(ASAP_PLAN TakePlan plan) {
     const int64_t at =
         image * taken.room + rank + better_elsewhere(plan.ranked, levels, image, number, key);
     taken.scores[at] = score, taken.labels[at] = int32_t(index % classes);
+    if (taken.indices) taken.indices[at] = int32_t(key_index(key));
     taken.boxes[at] = candidate_box(problem, level, image, site, int32_t(index % classes));
   }
 }
@@ -168,7 +170,8 @@ __global__ void __launch_bounds__(kPlainBlock) write_labels(ASAP_PLAN ListPlan p
   const int64_t limit = plan.problem.limit;
   for (int64_t row = grid_thread(); row < plan.problem.batch * limit; row += grid_threads()) {
     int64_t& label = plan.problem.labels[row];
-    if (label >= 0) label = plan.taken.labels[row / limit * plan.taken.room + label];
+    const int32_t* results = plan.taken.indices ? plan.taken.indices : plan.taken.labels;
+    if (label >= 0) label = results[row / limit * plan.taken.room + label];
   }
 }
 
@@ -214,7 +217,8 @@ void detect(const HeadProblem& given, Queue& queue) {
   for (int i = 0; i < given.num_levels; ++i) quotas.append(i, scores.sources[i].quota);
   const int64_t size = batch * quotas.total();
   const Taken taken{queue.scratch<Box>(size), queue.scratch<int32_t>(size),
-                    queue.scratch<float>(size), quotas.total(), given.class_agnostic};
+                    queue.scratch<float>(size), quotas.total(), given.class_agnostic,
+                    given.indexed ? queue.scratch<int32_t>(size) : nullptr};
   launch(take, size, TakePlan{problem, taken, rank(scores, queue), quotas}, queue);
   if (uint32_t(given.class_quota) < taken.room) {
     launch(apply_class_quota, batch * given.classes * kWarp, ListPlan{problem, taken}, queue);

@@ -36,6 +36,7 @@ struct HeadOptions {
   double nms_threshold;
   int64_t max_num;
   Floats class_ious, class_score_thrs;
+  bool indexed;
 };
 
 // The least raw score that passes a threshold, or NaN if none does.
@@ -77,7 +78,7 @@ Padded detect(HeadProblem& problem, const HeadOptions& options, int64_t candidat
   problem.coder = make_coder(options.coder), problem.min_size = least_size(options.min_size);
   check_one_for_each("iou_threshold", options.class_ious, problem.classes);
   problem.rule = by_class(options.rule, options.class_ious, options.class_agnostic, arguments);
-  problem.class_agnostic = options.class_agnostic;
+  problem.class_agnostic = options.class_agnostic, problem.indexed = options.indexed;
 
   const int64_t limit = problem.limit = limited(candidates, options.max_num);
   const Tensor boxes = arguments.empty({batch, limit, 4}, at::kFloat);
@@ -225,11 +226,11 @@ struct WithOptions {
                    bool background_first, Floats coder, double score_thr, double min_size,
                    bool class_agnostic, int64_t method, double iou_threshold, double sigma,
                    double min_score, int64_t offset, double nms_threshold, int64_t max_num,
-                   Floats class_ious, Floats class_score_thrs) {
+                   Floats class_ious, Floats class_score_thrs, bool indexed) {
     const Rule rule = make_rule(method, iou_threshold, sigma, min_score, offset);
     return kOp(own..., {frames, frame_rows, activation, background_first, coder, score_thr,
                         min_size, class_agnostic, rule, nms_threshold, max_num, class_ious,
-                        class_score_thrs});
+                        class_score_thrs, indexed});
   }
 };
 
@@ -242,7 +243,8 @@ constexpr auto box_op = WithOptions<TensorList, TensorList, TensorList>::op<box_
   "float[] frames, Tensor? frame_rows, int activation, bool background_first, float[] coder, "    \
   "float score_thr, float min_size, bool class_agnostic, int method, float iou_threshold, "       \
   "float sigma, float min_score, int offset, float score_threshold, int max_num, "                \
-  "float[] class_ious=[], float[] class_score_thrs=[]) -> (Tensor, Tensor, Tensor, Tensor)"
+  "float[] class_ious=[], float[] class_score_thrs=[], bool indexed=False) "                      \
+  "-> (Tensor, Tensor, Tensor, Tensor)"
 
 ASAP_OP(dense_detections, dense_op,
         "(Tensor[] class_maps, Tensor[] box_maps, Tensor[] factor_maps, int[] per_cell, "
