@@ -101,18 +101,18 @@ def pixel_owners(maps: Tensor, scores: Tensor, resizing: Resizing) -> tuple[Tens
     return owners, torch.stack([owned, torch.cat(areas)], 1)
 
 
-def chunks(count: int, each: int, like: Tensor, most: int = _CHUNK) -> list[slice]:
+def chunks(count: int, each: int, like: Tensor, most: int | None = None) -> list[slice]:
     """Cuts `count` rows of `each` values into slices of at most `most`. A graph gets one slice."""
     if not can_read(like):
         return [slice(None)]
-    rows = max(most // max(each, 1), 1)
+    rows = max((most or _CHUNK) // max(each, 1), 1)
     return [slice(first, first + rows) for first in range(0, max(count, 1), rows)]
 
 
 def _resized_in_torch(maps: Tensor, resizing: Resizing) -> Iterator[tuple[slice, Tensor]]:
     upsampled, cropped, resized, size, aligned = resizing
     largest = max(math.prod(upsampled), math.prod(resized))
-    for part in chunks(len(maps), largest, maps, _CHUNK) if len(maps) else ():
+    for part in chunks(len(maps), largest, maps) if len(maps) else ():
         values = maps[None, part].float()
         if aligned:
             values = _aligned_bilinear(values, upsampled[0] // maps.shape[1])

@@ -10,7 +10,7 @@ SETS = list(toolchain.INSTRUCTION_SETS) if platform.machine() == 'x86_64' else [
 NATIVE = SETS.index(toolchain.instruction_set())
 KERNELS = sorted(build.SOURCES.glob('cpu/*.cpp'))
 _POOLING = [path for path in KERNELS if path.stem.startswith('roi_')]
-_MASKS = [path for path in KERNELS if path.stem == 'paste_masks']
+_MASKS = [path for path in KERNELS if 'mask' in path.stem]
 _LAYERS = [
     path for path in KERNELS if path.stem in ('winograd', 'quantize', 'deformable_attention')
 ]
@@ -18,7 +18,7 @@ _LAYERS = [
 FUZZERS = {
     'fuzz': ([path for path in KERNELS if path not in _POOLING + _MASKS + _LAYERS], 9),
     'fuzz_roi_align': (_POOLING, 1),
-    'fuzz_paste_masks': (_MASKS, 2),
+    'fuzz_masks': (_MASKS, 5),
     'fuzz_layers': (_LAYERS, 3),
 }
 

@@ -84,8 +84,8 @@ def _built(name):
     for path, weight in model.named_parameters():
         if 'rtm_reg' in path and path.endswith('bias'):
             weight.fill_(1)
-        elif 'rtm_kernel' in path and path.endswith('weight'):
-            weight.normal_(std=0.3)
+        elif path.endswith('projection.weight'):
+            weight.mul_(30)
         elif weight.ndim == 4 and any(word in path for word in ('conv_mask', 'kernel', 'conv_cls')):
             weight.mul_(3)
     return model

@@ -88,7 +88,7 @@ def test_no_detection_equals_stock(name, options):
     if name == 'mask2former':  # stock cannot flatten no masks
         (found,) = predict(ours, ONE)
         assert found.pred_instances.masks.shape == (0, 135, 193)
-        assert found.pred_panoptic_seg.sem_seg.unique().tolist() == [133]
+        assert found.pred_panoptic_seg.sem_seg.unique().tolist() == [80]
         return
     results = predict(ours, MIXED[:2])
     assert_same(results, predict(stock, MIXED[:2]), at_least=0)
@@ -127,7 +127,7 @@ def test_rle_holds_the_pixels(name):
 @pytest.mark.parametrize('name', ['rtmdet_ins', 'condinst', 'solo', 'solov2'])
 def test_packed_layers_give_the_same_masks(name, network):
     model = accelerate(small(name), network=network)
-    assert [row.reason for row in explain(model) if row.reason] == []
+    assert all(row.ours for row in explain(model))
     (found,), ops = run_ours(model, ONE)
     ours, stock = found.pred_instances, predict(small(name), ONE)[0].pred_instances
     agreement = (ours.masks[:, None] == stock.masks[:3]).float().mean((2, 3)).amax(0)

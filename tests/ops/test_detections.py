@@ -57,6 +57,16 @@ def test_dense_settings(device, seed, check):
     assert check(stages.dense_detections, *dense_case(seed, device)).counts.any()
 
 
+@pytest.mark.parametrize('seed', range(15))
+def test_an_indexed_label_tells_the_prior_too(device, seed, check):
+    *maps, settings, scales, factors = dense_case(seed, device)
+    plain = stages.dense_detections(*maps, settings, scales, factors)
+    found = check(stages.dense_detections, *maps, replace(settings, indexed=True), scales, factors)
+    classes = settings.channels - (settings.activation == 'softmax')
+    assert torch.where(found.labels < 0, -1, found.labels % classes).equal(plain.labels)
+    assert found.boxes.equal(plain.boxes) and found.labels.max() >= classes
+
+
 @pytest.mark.parametrize('seed', range(30))
 def test_thresholds_by_class_act_before_the_quotas(device, seed, check):
     *maps, settings, scales, factors = dense_case(seed, device)
