@@ -37,14 +37,18 @@ def rle_if_possible(runner: Runner) -> contextlib.AbstractContextManager:
     metrics = runner.test_evaluator.metrics
     if (
         type(runner.test_loop) is not TestLoop
-        or any(stock_class(metric).process not in (*_TAKE_RLE, *_ENCODE) for metric in metrics)
+        or any(_process_of(metric) not in (*_TAKE_RLE, *_ENCODE) for metric in metrics)
         or any(map(_may_read_pixels, runner.hooks))
     ):
         return contextlib.nullcontext()
     for metric in metrics:
-        if stock_class(metric).process in _ENCODE:
+        if _process_of(metric) in _ENCODE:
             swap(metric, _SkipsEncoding)
     return rle_masks(runner.model)
+
+
+def _process_of(metric: Any) -> Any:
+    return getattr(stock_class(metric), 'process', None)
 
 
 def _may_read_pixels(hook: Any) -> bool:

@@ -31,7 +31,11 @@ def with_kernels(
     for maps, level in zip(kernel_maps, levels, strict=True):
         height, width = maps.shape[2:]
         cells = numbers.clamp(min=0, max=height * width - 1)
-        own = maps.flatten(2).transpose(1, 2).gather(1, cells[..., None].expand(-1, -1, maps.shape[1]))
+        own = (
+            maps.flatten(2)
+            .transpose(1, 2)
+            .gather(1, cells[..., None].expand(-1, -1, maps.shape[1]))
+        )
         (x, y), (across, down), rows = level.corners[:2], level.stride, cells // width
         xs, ys = (cells - rows * width).float() * across + x, rows.float() * down + y
         places = torch.stack([xs, ys, torch.full_like(xs, across), torch.full_like(xs, down)], 2)

@@ -54,7 +54,9 @@ def query_instances(
     is_thing = places < counts[:, None]
     scores = torch.where(is_thing, scores.gather(1, order), 0.0)
     labels = torch.where(is_thing, pairs % classes, -1)
-    found = without_spare_rows(Detections(scores.new_zeros(*scores.shape, 4), scores, labels, counts))
+    found = without_spare_rows(
+        Detections(scores.new_zeros(*scores.shape, 4), scores, labels, counts)
+    )
     return found, rows_of(maps.detach(), pairs[:, : found.scores.shape[1]] // classes).float()
 
 
@@ -62,7 +64,7 @@ def query_instances(
 def panoptic_map(
     logits: Tensor, maps: Tensor, resizing: Resizing, settings: QueryMaskSettings
 ) -> Tensor:
-    """One image's (height, width) int32 segments. A pixel that has none gets the background's class."""
+    """One image's (height, width) int32 segments. Other pixels get the background's class."""
     scores, labels = logits.float().softmax(1).max(1)
     void = logits.shape[1] - 1
     queries = ((labels != void) & (scores > settings.score_threshold)).nonzero()[:, 0]

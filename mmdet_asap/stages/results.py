@@ -28,7 +28,9 @@ class Kept(NamedTuple):
     labels: Tensor
 
 
-def run_nms(candidates: Kept, nms: NMSConfig, class_agnostic: bool, tags: Tensor | None = None) -> Kept:
+def run_nms(
+    candidates: Kept, nms: NMSConfig, class_agnostic: bool, tags: Tensor | None = None
+) -> Kept:
     """Runs NMS on one image's candidates. The result has any `tags` in place of their labels."""
     boxes, scores, labels = candidates
     dets, rows = suppress(boxes, scores, None if class_agnostic else labels, nms)

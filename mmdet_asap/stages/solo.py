@@ -81,7 +81,9 @@ def solo_detections(
     if settings.final_threshold > 0:
         is_kept = is_kept & (decayed >= settings.final_threshold)
     limit = scores.shape[1] if settings.limit is None else settings.limit
-    scores, order = F.pad(torch.where(is_kept, decayed, _ABSENT), (0, limit), value=_ABSENT).topk(limit)
+    scores, order = F.pad(torch.where(is_kept, decayed, _ABSENT), (0, limit), value=_ABSENT).topk(
+        limit
+    )
     is_kept = scores != _ABSENT
     order = torch.where(is_kept, order, 0)
     scores, labels = scores.clamp(min=0), torch.where(is_kept, labels.gather(1, order), -1)

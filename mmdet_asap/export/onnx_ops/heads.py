@@ -26,6 +26,7 @@ from .tensors import (
 )
 
 _END = 1 << 62
+_DEFAULTS: Any = (), (), False  # of class_ious, class_score_thrs and indexed
 
 
 class _Options(NamedTuple):
@@ -65,7 +66,7 @@ def _read_options(arguments: Sequence[Any]) -> tuple[_Options, NMSConfig]:
     own, numbers = len(_Options._fields) - 2, len(NMSConfig._fields) - 1
     # A graph leaves out the last arguments where they have their defaults.
     given = arguments[own + numbers :]
-    ious, *last = *given, *((), (), False)[len(given) :]
+    ious, *last = [*given, *_DEFAULTS[len(given) :]]
     options, nms = (*arguments[:own], *last), (*arguments[own : own + numbers], tuple(ious))
     return _Options._make(options), NMSConfig._make(nms)
 
@@ -185,7 +186,9 @@ def _detections(
     found = usable(found, options.min_size, nms.score_threshold)
     limit = at_most(most, nms.max_num)
     by_class = found._replace(labels=divide(found.labels, longs(classes))[1])
-    kept = suppress(by_class if options.indexed else found, 1 if options.class_agnostic else classes, nms, limit)
+    kept = suppress(
+        by_class if options.indexed else found, 1 if options.class_agnostic else classes, nms, limit
+    )
     return padded(found._replace(scores=kept), limit)
 
 

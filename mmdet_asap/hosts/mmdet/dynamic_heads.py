@@ -65,8 +65,7 @@ def _dense_settings(head: Any, cfg: Any) -> DenseSettings:
 @mixin('mmdet.rtmdet_ins')
 class RTMDetInsMixin(MMDetMixin):
     replaces, stage = RTMDetInsHead, 'detections and masks'
-    bypasses = '_predict_by_feat_single', '_bbox_mask_post_process'
-    bypasses += '_mask_predict_by_feat_single', 'parse_dynamic_params'
+    bypasses = ('_predict_by_feat_single', '_bbox_mask_post_process', '_mask_predict_by_feat_single', 'parse_dynamic_params')
     test_cfg: Any
 
     def stage_settings(self: Any, cfg: Any) -> RTMDetInsSettings:
@@ -125,8 +124,9 @@ class RTMDetInsMixin(MMDetMixin):
     ) -> tuple[Detections, Tensor, Tensor, Tensor]:
         """As `padded`, with the kernels and priors that stock leaves in its results."""
         logits, codes, kernel_maps, features, factors = outputs
-        found, *networks = _detect((logits, codes, factors, kernel_maps), sizes, settings, scales)
-        return found, *networks, dynamic_maps(features, *networks, settings.networks)
+        maps = logits, codes, factors, kernel_maps
+        found, kernels, priors = _detect(maps, sizes, settings, scales)
+        return found, kernels, priors, dynamic_maps(features, kernels, priors, settings.networks)
 
 
 @mixin('mmdet.condinst_boxes')
@@ -152,7 +152,10 @@ class CondInstBoxMixin(MMDetMixin):
         outputs: Any = cls_scores, bbox_preds, score_factors, param_preds
         if settings is None:
             return super().predict_by_feat(*outputs, metas, cfg, rescale, with_nms)  # type: ignore[misc]
-        outputs, sizes = [described(maps, metas) for maps in outputs], [m['img_shape'] for m in metas]
+        outputs, sizes = (
+            [described(maps, metas) for maps in outputs],
+            [m['img_shape'] for m in metas],
+        )
         found, kernels, priors = self.padded(outputs, sizes, settings, scales_of(metas, rescale))
         names = 'bboxes', 'scores', 'labels', 'param_preds', 'points', 'strides'
         images = per_image(found.counts, *found[:3], kernels, priors[..., :2], priors[..., 2])

@@ -84,7 +84,9 @@ class MaskFormerMixin(MMDetMixin):
             raise Unsupported("its fusion head's predict was replaced, and expects large maps.")
         return FusionMixin.check_module(fusion, fusion.test_cfg)
 
-    def predict(self: Any, batch_inputs: Tensor, batch_data_samples: Any, rescale: bool = True) -> Any:
+    def predict(
+        self: Any, batch_inputs: Tensor, batch_data_samples: Any, rescale: bool = True
+    ) -> Any:
         head, fusion, samples = self.panoptic_head, self.panoptic_fusion_head, batch_data_samples
         if not isinstance(fusion, FusionMixin) or self.settings_or_warning(None) is None:
             return super().predict(batch_inputs, samples, rescale)  # type: ignore[misc]

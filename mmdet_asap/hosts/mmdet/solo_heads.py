@@ -47,7 +47,9 @@ class _SOLOMixin(MMDetMixin):
             limit=limit or None,
         )
 
-    def _results(self: Any, outputs: Any, metas: Metas, settings: SOLOSettings) -> list[InstanceData]:
+    def _results(
+        self: Any, outputs: Any, metas: Metas, settings: SOLOSettings
+    ) -> list[InstanceData]:
         results = []
         for image, meta in enumerate(metas):  # one by one, as each has its own number of candidates
             own = map_floats(lambda x, at=image: x[at : at + 1].detach().float(), outputs)  # type: ignore[misc]
@@ -84,7 +86,9 @@ class SOLOv2Mixin(_SOLOMixin):
             return super().predict_by_feat(*outputs, batch_img_metas, **kwargs)  # type: ignore[misc]
         return self._results(outputs, batch_img_metas, settings)
 
-    def padded(self, outputs: Any, sizes: Any, settings: SOLOSettings, scales: Any = None) -> Padded:
+    def padded(
+        self, outputs: Any, sizes: Any, settings: SOLOSettings, scales: Any = None
+    ) -> Padded:
         kernel_maps, logits, features = outputs
         kernels = torch.cat([level.flatten(2).mT for level in kernel_maps], 1).float()
         size, features = features.shape[2:], features.flatten(2).float()
