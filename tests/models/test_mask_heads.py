@@ -127,7 +127,7 @@ def test_rle_holds_the_pixels(name):
 @pytest.mark.parametrize('name', ['rtmdet_ins', 'condinst', 'solo', 'solov2'])
 def test_packed_layers_give_the_same_masks(name, network):
     model = accelerate(small(name), network=network)
-    assert all(row.ours for row in explain(model))
+    assert all(row.ours and not row.reason for row in explain(model))
     (found,), ops = run_ours(model, ONE)
     ours, stock = found.pred_instances, predict(small(name), ONE)[0].pred_instances
     agreement = (ours.masks[:, None] == stock.masks[:3]).float().mean((2, 3)).amax(0)

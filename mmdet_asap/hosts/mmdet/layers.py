@@ -33,6 +33,7 @@ from .mask_decoders import MaskFormerDecoderMixin
 from .mmcv_ops import holds_ops
 from .roi_heads import ExtractorMixin
 from .settings import MMDetMixin
+from .solo_heads import SOLOMixin
 
 Forward = Callable[..., Any] | None
 
@@ -201,7 +202,7 @@ LAYERS = LayerTable(
         *('ContextBlock', '_NonLocalNd', 'RSoftmax', 'SplitAttentionConv2d'),
         *('ConditionalAttention', 'MSDeformAttnPixelDecoder', 'SinePositionalEncoding'),
     },
-    safe_mixins=(AttentionMixin, MaskFormerDecoderMixin),
+    safe_mixins=(AttentionMixin, MaskFormerDecoderMixin, SOLOMixin),
 )
 
 
