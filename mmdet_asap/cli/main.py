@@ -14,6 +14,7 @@ from mmdet_asap.cli.exits import one_line_errors
 _COMMANDS = {
     'setup': 'build what is missing, and report versions',
     'demo': 'compare greedy NMS with ASAP-NMS on generated scenes',
+    'predict': 'detect in a picture, a folder or a video',
     'test': 'evaluate a detector',
     'train': 'train a detector',
     'explain': 'show what is accelerated in a model, and why not more',

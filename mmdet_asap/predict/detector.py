@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
+from numbers import Integral
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -14,9 +15,11 @@ from .found import Backend, Found, size_of
 from .pictures import OnError, read_picture
 from .runtimes import RUNTIMES
 from .sources import is_path, read_ahead
+from .tiles import detect_in_tiles
 
 Picture = np.ndarray | StrPath  # (height, width, 3) uint8 in BGR, or its file
 
+_LEAST_TILE = 32
 _MOST_READ_AT_ONCE = 8  # files, which bounds the memory that a long list of them takes
 
 
@@ -28,9 +31,11 @@ class Detector:
             a file of `mmdet-asap export`; or a built model, which runs as it is. Detectron2's
             comes as its `DefaultPredictor`.
         checkpoint: a config's weights. The default is its `test_checkpoint`.
+        tile: cuts a larger picture into squares of this side, and merges their detections.
         masks: 'pixels' gives a bool array, and 'rle' a list of COCO's run-length encodings.
         runtime: for an .onnx, 'onnxruntime' or 'openvino'.
         threads: an ONNX runtime's, or else torch's, which are those of the whole process.
+        overlap: the least share of its side that a tile has in common with the next.
         device: such as 'cuda'. By default a config runs on the CPU, and a model where it is.
         network: for a config, as for `accelerate`. It replaces the config's own.
         classes: the name of each label, in place of the model's.
@@ -41,17 +46,23 @@ class Detector:
         source: Any,
         checkpoint: StrPath | None = None,
         *,
+        tile: int | None = None,
         masks: Literal['pixels', 'rle'] = 'pixels',
         runtime: str | None = None,
         threads: int | None = None,
+        overlap: float = 0.2,
         device: Any = None,
         network: str | None = None,
         classes: Sequence[str] | None = None,
     ) -> None:
         if masks not in ('pixels', 'rle'):
             raise InputError(f"masks is {masks!r}: give 'pixels' or 'rle'.")
-        if threads is not None and (type(threads) is not int or threads < 1):
-            raise InputError(f'threads is {threads!r}: give 1 or more.')
+        for name, value, least in (('tile', tile, _LEAST_TILE), ('threads', threads, 1)):
+            if value is not None and not (isinstance(value, Integral) and value >= least):
+                raise InputError(f'{name} is {value!r}: give a whole number, {least} or more.')
+        if not (isinstance(overlap, int | float) and 0.05 <= overlap <= 0.5):
+            raise InputError(f'overlap is {overlap!r}: give a share of the tile, 0.05 to 0.5.')
+        self.tile, self.overlap = tile, overlap
         self.masks, self.threads, self._file = masks, threads, None
         self.backend: Backend
         if is_exported(source):
@@ -96,7 +107,7 @@ class Detector:
 
     def stream(
         self, source: Any, on_error: OnError = None
-    ) -> Iterator[tuple[str | int, np.ndarray, Found]]:
+    ) -> Generator[tuple[str | int, np.ndarray, Found], None, None]:
         """Yields (name, picture, found) for each picture of a source, and keeps none of them.
 
         Args:
@@ -112,7 +123,10 @@ class Detector:
         arrays = [read_picture(own) if is_path(own) else own for own in pictures]
         for picture in arrays:
             size_of(picture)
-        return self.backend(arrays, self.masks == 'rle')
+        rle = self.masks == 'rle'
+        if self.tile is None:
+            return self.backend(arrays, rle)
+        return [detect_in_tiles(self.backend, own, self.tile, self.overlap, rle) for own in arrays]
 
     def _start(self) -> None:
         """Does what each process must do for itself: a runtime's session cannot be pickled."""

@@ -1,6 +1,7 @@
 """What a detector takes and gives, and the back end that `Detector` runs."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,6 +16,28 @@ class Found(NamedTuple):
     scores: np.ndarray  # (K,)
     labels: np.ndarray  # (K,) places in the detector's `classes`
     masks: Any  # (K, height, width) bool or a list of COCO's RLE dicts. None: the model has none.
+
+    def above(self, score_thr: float | Sequence[float]) -> 'Found':
+        """Those whose scores exceed one threshold, or the one of their label."""
+        limits = np.asarray(score_thr, np.float32)
+        return self.rows(self.scores > (limits[self.labels] if limits.ndim else limits))
+
+    def rows(self, wanted: np.ndarray) -> 'Found':
+        """Those for which a (K,) bool array is true."""
+        masks = self.masks
+        if masks is not None:
+            masks = list(compress(masks, wanted)) if isinstance(masks, list) else masks[wanted]
+        return Found(self.boxes[wanted], self.scores[wanted], self.labels[wanted], masks)
+
+    def with_mask_boxes(self) -> 'Found':
+        """With the boxes of its RLE masks, if the model gives only zeros, as SOLO does."""
+        if not self.masks or self.boxes.any():
+            return self
+        from pycocotools.mask import toBbox
+
+        boxes = np.array([toBbox(mask) for mask in self.masks], np.float32)
+        boxes[:, 2:] += boxes[:, :2]
+        return self._replace(boxes=boxes)
 
 
 class Backend(Protocol):

@@ -1,13 +1,16 @@
-"""Masks without torch: a file's box masks as pixels or as COCO's run-length encoding (RLE)."""
+"""Masks without torch: pasting a file's box masks, and work on COCO's run-length encoding (RLE)."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..errors import InputError
+
 Size = tuple[int, int]  # (height, width)
 RLE = dict[str, Any]  # {'size': [height, width], 'counts': bytes}, as pycocotools has it
 
+_MOST_BYTES = 16 << 30  # of pixel masks, as in ops.paste_masks
 _STRIP = 256  # columns that are pasted at a time, which bounds the memory that a large box takes
 
 
@@ -34,40 +37,76 @@ def encode(strips: Iterable[tuple[int, int, np.ndarray]], size: Size) -> RLE:
     return _from_edges(np.concatenate(edges), size)
 
 
+def decode(masks: Sequence[RLE], size: Size) -> np.ndarray:
+    """(K, height, width) bool. Only the pages that hold a mask's box take memory."""
+    try:
+        if len(masks) * size[0] * size[1] > _MOST_BYTES:
+            raise MemoryError
+        result = np.zeros((len(masks), *size), bool)
+    except MemoryError:
+        raise InputError(
+            f'{len(masks)} masks of {size[1]} x {size[0]} pixels are past the free memory or the '
+            "limit of 16 GiB. Give masks='rle'."
+        ) from None
+    for whole, mask in zip(result, masks, strict=True):
+        box, pixels = crop(mask)
+        whole[box] = pixels
+    return result
+
+
+def crop(mask: RLE) -> tuple[tuple[slice, slice], np.ndarray]:
+    """The rows and columns that a mask spans, and its bool pixels there."""
+    columns, starts, ends = _runs(mask)
+    if not len(columns):
+        return np.s_[:0, :0], np.zeros((0, 0), bool)
+    top, bottom, left, right = starts.min(), ends.max(), columns[0], columns[-1] + 1
+    flips = np.zeros((bottom - top + 1, right - left), bool)
+    flips[starts - top, columns - left] = True
+    flips[ends - top, columns - left] ^= True
+    return np.s_[top:bottom, left:right], np.logical_xor.accumulate(flips, out=flips)[:-1]
+
+
 def fit_masks(masks: Any, size: Size) -> Any:
     """Pads pixels or RLEs to the picture's size: RTMDet-Ins can fall a pixel or two short."""
     if isinstance(masks, list):
-        return [own if tuple(own['size']) == size else place([(own, 0, 0)], size) for own in masks]
-    missing = [(0, whole - own) for whole, own in zip(size, masks.shape[1:], strict=True)]
-    return (
-        masks
-        if masks.shape[1:] == size
-        else np.pad(masks[:, : size[0], : size[1]], [(0, 0), *missing])
-    )
+        return [
+            own if tuple(own['size']) == size else place([(own, (0, 0, *own['size'][::-1]))], size)
+            for own in masks
+        ]
+    if masks.shape[1:] == size:
+        return masks
+    return np.pad(masks, [(0, 0), (0, size[0] - masks.shape[1]), (0, size[1] - masks.shape[2])])
 
 
-def place(parts: Iterable[tuple[RLE, int, int]], size: Size) -> RLE:
-    """The RLE of the union of smaller masks, each given with the (top, left) at which it lies."""
-    from pycocotools.mask import merge
+def place(parts: Iterable[tuple[RLE, Any]], size: Size) -> RLE:
+    """The RLE of the union of smaller masks, each stretched over its (x1, y1, x2, y2) window."""
+    spans = []
+    for part, (x1, y1, x2, y2) in parts:
+        (height, width), (columns, starts, ends) = part['size'], _runs(part)
+        lefts, rights = (x1 + own * (x2 - x1) // width for own in (columns, columns + 1))
+        rows = y1 + np.stack([starts, ends]) * (y2 - y1) // height
+        run, columns = _ranges(lefts, rights)
+        spans.append(columns * size[0] + rows[:, run])
+    starts, ends = np.sort(np.concatenate(spans, 1))
+    apart = starts[1:] > ends[:-1]
+    return _from_edges(np.r_[starts[:1], starts[1:][apart], ends[:-1][apart], ends[-1:]], size)
 
-    wholes = []
-    for part, top, left in parts:
-        columns, starts, ends = runs(part)
-        offsets = (columns + left) * size[0] + top
-        wholes.append(_from_edges(np.concatenate([starts + offsets, ends + offsets]), size))
-    return wholes[0] if len(wholes) == 1 else dict(merge(wholes))
 
-
-def runs(mask: RLE) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _runs(mask: RLE) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The column, the first row and the end row of each vertical run of set pixels."""
     height, edges = mask['size'][0], np.cumsum(_counts(mask['counts']))
     starts, ends = edges[:-1:2], edges[1::2]
     # A run that goes on at the top of the next column is cut there.
-    firsts, spans = starts // height, (ends - 1) // height - starts // height + 1
-    run = np.repeat(np.arange(len(spans)), spans)
-    columns = firsts[run] + np.arange(len(run)) - (np.cumsum(spans) - spans)[run]
+    run, columns = _ranges(starts // height, (ends - 1) // height + 1)
     tops = columns * height
     return columns, (starts[run] - tops).clip(min=0), (ends[run] - tops).clip(max=height)
+
+
+def _ranges(firsts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For the numbers of all these ranges in turn: the range that each is of, and the number."""
+    lengths = ends - firsts
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    return owners, np.arange(len(owners)) + (ends - np.cumsum(lengths))[owners]
 
 
 def _counts(text: bytes) -> np.ndarray:

@@ -17,6 +17,7 @@ PICTURES = set(
     '.tiff .webp'.split()
 )
 VIDEOS = set('.3gp .avi .flv .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .ts .webm .wmv'.split())
+DRAWN_MARK = '.mmdet_asap-drawn'  # a file in each folder of drawings, which are no inputs
 _MOST_BYTES = 2**31 - 1  # that OpenCV decodes
 
 
@@ -27,17 +28,19 @@ def report(error: InputError, on_error: OnError) -> None:
 
 
 def pictures_in(folder: StrPath, on_error: OnError = None) -> list[Path]:
-    """The pictures in a folder and its subfolders, in order, without hidden ones."""
+    """The pictures under a folder, in order, without hidden ones and our own drawings."""
 
     def unreadable(error: OSError) -> None:
         report(_unreadable(error.filename, error.strerror), on_error)
 
+    # Links are followed, unless one leads to a folder above it.
     files, above = [], {os.fspath(folder): {os.path.realpath(folder)}}
     for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
         ancestors = above.pop(parent)
         for name in list(folders):
             target = os.path.realpath(path := os.path.join(parent, name))
-            if name.startswith('.') or target in ancestors:  # A link may lead back up.
+            is_drawn = os.path.exists(os.path.join(path, DRAWN_MARK))
+            if name.startswith('.') or is_drawn or target in ancestors:
                 folders.remove(name)
             else:
                 above[path] = {*ancestors, target}

@@ -2,6 +2,7 @@
 
 import functools
 
+import cv2
 import numpy as np
 import torch
 from mmengine import DefaultScope
@@ -40,6 +41,15 @@ def mask_rcnn(folder):
     cfg, weights = _mask_rcnn()
     torch.save(weights, folder / 'masks.pth')
     return cfg, str(folder / 'masks.pth')
+
+
+def write_video(path, frames):
+    size, code = frames[0].shape[1::-1], cv2.VideoWriter.fourcc(*'MJPG')
+    writer = cv2.VideoWriter(str(path.absolute()), code, 12, size)
+    for frame in frames:
+        writer.write(frame)
+    writer.release()
+    return path
 
 
 def assert_same(found, other):
