@@ -153,7 +153,7 @@ def _same(home: str, *names: str) -> dict[str, str]:
 # For each module that is gone, what its names stand for: an object, or its 'module:name' today.
 _OLD: dict[str, dict[str, Any]] = {
     'engine.hooks': _same('models.registered', 'ASAPHook'),
-    'export.detector': _same('predict.found', 'Found'),
+    'export.detector': _same('export', 'Found', 'load'),
     'hosts.detectron2.network': _fused('BasicBlock', 'BottleneckBlock', 'Conv2d', 'Stem'),
     'hosts.mmdet.blocks': _fused(
         'BasicBlock', 'Bottleneck', 'ConvModule', 'FPN', 'ResNet', 'RPNHead'
