@@ -31,7 +31,7 @@ class Found(NamedTuple):
 
     def with_mask_boxes(self) -> 'Found':
         """With the boxes of its RLE masks, if the model gives only zeros, as SOLO does."""
-        if not self.masks or self.boxes.any():
+        if not isinstance(self.masks, list) or not self.masks or self.boxes.any():
             return self
         from pycocotools.mask import toBbox
 

@@ -104,7 +104,7 @@ class Video:
         # Some formats only give a duration, from which a varying rate gives too many frames.
         if max(done, seconds * self.rate + 1) < 0.9 * self.count:
             raise InputError(
-                f'{self.path} ends after {done} of its {self.count} frames. Copy it again.'
+                f'{self.path} ends after {done} of its {self.count} frames. Copy or save it again.'
             )
 
 

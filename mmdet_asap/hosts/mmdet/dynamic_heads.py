@@ -65,7 +65,12 @@ def _dense_settings(head: Any, cfg: Any) -> DenseSettings:
 @mixin('mmdet.rtmdet_ins')
 class RTMDetInsMixin(MMDetMixin):
     replaces, stage = RTMDetInsHead, 'detections and masks'
-    bypasses = ('_predict_by_feat_single', '_bbox_mask_post_process', '_mask_predict_by_feat_single', 'parse_dynamic_params')
+    bypasses = (
+        '_predict_by_feat_single',
+        '_bbox_mask_post_process',
+        '_mask_predict_by_feat_single',
+        'parse_dynamic_params',
+    )
     test_cfg: Any
 
     def stage_settings(self: Any, cfg: Any) -> RTMDetInsSettings:

@@ -1,6 +1,5 @@
 """The detections and masks of SOLO, decoupled SOLO and SOLOv2."""
 
-from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar
