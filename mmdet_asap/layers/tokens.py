@@ -59,7 +59,9 @@ def attention(twin: Any, packer: Packer) -> Callable[..., Tensor] | None:
         bias = twin.in_proj_bias
         return twin.in_proj_weight.chunk(3)[third], None if bias is None else bias.chunk(3)[third]
 
-    packed = [packer.backend.linear(*operands(third)) for third in range(3)]
+    # Queries and keys in int8 would move DETR's boxes more than all its other layers do.
+    finer = packer.backend if packer.backend.autocast else packer.fp32
+    packed = [own.linear(*operands(i)) for i, own in enumerate([finer, finer, packer.backend])]
 
     def project(third: int, x: Tensor) -> Tensor:
         y = layer(x) if (layer := packed[third]) else F.linear(x, *operands(third))

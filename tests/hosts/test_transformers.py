@@ -75,6 +75,12 @@ def test_a_transformer_is_near_stock_and_its_coordinates_are_fp32(name, network)
         assert (value.dtype == torch.bfloat16) == (network == 'bf16')
 
 
+@each_precision
+def test_detrs_boxes_are_computed_in_fp32(network):
+    states, ours = torch.randn(1, 2, 20, 256), accelerate(small('detr'), network=network)
+    assert_near(ours.bbox_head(states)[1], small('detr').bbox_head(states)[1])
+
+
 @pytest.mark.parametrize('batch_first', [True, False])
 @pytest.mark.parametrize('kind', ['bool', 'float', 'for each head', 'expanded'])
 def test_attention_takes_each_kind_of_mask(kind, batch_first):

@@ -46,7 +46,7 @@ _PLAIN_HEADS = (
     models.FCNMaskHead,
     ResLayer,
 )
-_IN_FP32 = 'fc_cls', 'fc_reg', 'retina_reg', 'conv_logits'
+_IN_FP32 = 'fc_cls', 'fc_reg', 'reg_ffn', 'retina_reg', 'conv_logits'
 _HEADS = BaseDenseHead, BaseMaskHead, models.BBoxHead, models.FCNMaskHead, models.BaseRoIHead
 _DETECTORS = models.SingleStageDetector, models.TwoStageDetector, models.RPN, DetectionTransformer
 _PASS_MAPS = (
