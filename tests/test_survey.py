@@ -26,9 +26,10 @@ def test_reasons_are_reported(capsys):
     )
 
 
-@pytest.mark.parametrize('field', ['bboxes', 'scores', 'labels'])
+@pytest.mark.parametrize('field', ['bboxes', 'scores', 'labels', 'masks'])
 def test_comparison_notices_a_difference(field):
     stock = InstanceData(bboxes=torch.rand(3, 4), scores=torch.rand(3), labels=torch.arange(3))
+    stock.masks = torch.zeros(3, 4, 4)
     other = stock.clone()
     assert survey.are_equal(stock, other)
     setattr(other, field, stock.get(field) + 1)

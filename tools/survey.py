@@ -1,6 +1,6 @@
 """Builds MMDetection's stock configs, and reports what `accelerate` does to each.
 
-For one config of each accelerated head class, it also compares the detections with stock's.
+For one config of each accelerated head class, it compares the detections and masks with stock's.
 It compares every accelerated RoI extractor and mask head with stock too, in both memory layouts,
 and each class of layer under `network`.
 Nothing is downloaded: weights are left unset, or random for the comparison.
@@ -14,6 +14,7 @@ import json
 import logging
 import math
 import os
+import re
 import sys
 import textwrap
 import warnings
@@ -24,8 +25,14 @@ from typing import Any, NamedTuple
 
 import mmdet
 import torch
-from mmdet.models import BaseDetector, BaseRoIExtractor, FCNMaskHead
-from mmdet.models.dense_heads import CentripetalHead, CornerHead, GuidedAnchorHead, SSDHead
+from mmdet.models import BaseDetector, BaseRoIExtractor, FCNMaskHead, MaskFormerFusionHead
+from mmdet.models.dense_heads import (
+    CentripetalHead,
+    CornerHead,
+    GuidedAnchorHead,
+    SOLOHead,
+    SSDHead,
+)
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from mmengine import Config, DefaultScope
@@ -33,22 +40,27 @@ from mmengine.logging import MMLogger
 from mmengine.model import revert_sync_batchnorm
 from mmengine.structures import InstanceData
 from rich.progress import track
-from torch import nn
+from torch import Tensor, nn
 
 from mmdet_asap import accelerate, explain
 from mmdet_asap.engine.configs import sections
 from mmdet_asap.errors import InputError
 from mmdet_asap.files import check_output, refuse_foreign, replacing
-from mmdet_asap.hosts.mmdet.table import accelerate_stages, with_test_cfg
+from mmdet_asap.hosts.mmdet.table import accelerate_stages, stage_parts, with_test_cfg
 from mmdet_asap.hosts.swap import stock_class
-from mmdet_asap.hosts.table import Row
+from mmdet_asap.hosts.table import Row, replace
 from mmdet_asap.layers.tensors import floats
-from mmdet_asap.measure.roi_parity import gives_stock_results
 
 STOCK = Path(mmdet.__file__).parent / '.mim'
 IMAGE_SIZE = (384, 384)  # the least that every neck and head takes
 LAYERS_SIZE = (128, 256)
 ROI_PARTS = BaseRoIExtractor, FCNMaskHead
+LAYOUTS = torch.contiguous_format, torch.channels_last
+ROI_IMAGE_SIZE = 160, 224
+ROI_META = dict(ori_shape=(100, 140), scale_factor=(1.6, 1.6))
+ROIS = 12
+# These jobs add in another order than stock, where the others only choose and decode.
+ROUNDING = re.compile('attention|decoder|masks')
 
 
 class Outcome(NamedTuple):
@@ -127,8 +139,7 @@ def survey(name: str) -> Entry | None:
         return Entry(name, failure=textwrap.shorten(cause, 130))
     stock = stock_roi_parts(model)
     heads, roi_parts = [], []
-    rows = (row for row in accelerate_stages(model) if row.stage != 'attention')  # no head
-    for outcome in map(Outcome.of, rows):
+    for outcome in map(Outcome.of, accelerate_stages(model)):
         if outcome.path not in stock:
             heads.append(outcome)
         else:
@@ -160,6 +171,53 @@ def stock_roi_parts(model: nn.Module) -> dict[str, tuple[nn.Module, Any]]:
     return stock
 
 
+@torch.no_grad()
+def gives_stock_results(ours: Any, stock: Any, cfg: Any) -> bool:
+    """Whether an RoI part gives, in both layouts, what `stock` gives for contiguous input."""
+    if isinstance(stock, FCNMaskHead):
+        wanted = _masks(stock, cfg, LAYOUTS[0])
+        # A pixel within rounding of the threshold may fall on either side.
+        return bool(wanted.any()) and all(
+            (_masks(ours, cfg, layout) != wanted).sum() <= 2 for layout in LAYOUTS
+        )
+    wanted = _features(stock, LAYOUTS[0])
+    allowed = 1e-5 * (wanted.max() - wanted.min())
+    return bool(allowed > 0) and all(
+        (_features(ours, layout) - wanted).abs().max() <= allowed for layout in LAYOUTS
+    )
+
+
+def _features(extractor: Any, layout: torch.memory_format) -> Tensor:
+    channels = extractor.out_channels
+    if getattr(extractor, 'aggregation', '') == 'concat':
+        channels //= extractor.num_inputs
+    sizes = [
+        (-(-ROI_IMAGE_SIZE[0] // s), -(-ROI_IMAGE_SIZE[1] // s)) for s in extractor.featmap_strides
+    ]
+    maps = [_noise((2, channels, *size), layout) for size in sizes]
+    return extractor(maps, torch.column_stack([torch.arange(ROIS) % 2, _boxes()]))
+
+
+def _masks(head: Any, cfg: Any, layout: torch.memory_format) -> Tensor:
+    channels = 1 if head.class_agnostic else head.num_classes
+    results = InstanceData(bboxes=_boxes(), labels=torch.arange(ROIS) % head.num_classes)
+    logits = _noise((ROIS, channels, 28, 28), layout)
+    return head.predict_by_feat([logits], [results], [ROI_META], cfg, rescale=True)[0].masks
+
+
+def _boxes() -> Tensor:
+    """From 8 to 800 pixels wide, so that every level gets some, and some leave the image."""
+    corners = 80 + 20 * _noise((ROIS, 2))
+    half = 4 * torch.logspace(0, 2, ROIS)[:, None] * torch.tensor([1, 0.7])
+    return torch.cat([corners - half, corners + half], 1)
+
+
+@functools.lru_cache(maxsize=32)
+def _noise(shape: tuple[int, ...], layout: torch.memory_format = LAYOUTS[0]) -> Tensor:
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    return noise.contiguous(memory_format=layout)
+
+
 @functools.cache
 @torch.no_grad()
 def compare(name: str) -> tuple[int, bool] | None:
@@ -178,20 +236,29 @@ def compare(name: str) -> tuple[int, bool] | None:
     model.eval()  # it returns None in distillation models
     for module in model.modules():
         make_it_detect(module)
+    if hasattr(model, 'panoptic_head'):
+        # Mask2Former's decoder thresholds its masks, so rounding before it can change a query.
+        # Both runs get our deformable attention, which DINO's comparison checks.
+        replace(part for part in stage_parts(model) if part.stage == 'attention')
     image = torch.zeros(1, 3, *IMAGE_SIZE)
     sample = sample_of(IMAGE_SIZE)
     try:
         # An untrained backbone gives nearly flat features, and so tied scores.
         features = tuple(torch.randn_like(level) for level in model.extract_feat(image))
         model.extract_feat = lambda inputs: features
-        stock = model.predict(image, [copy.deepcopy(sample)])[0].pred_instances
+        stock = model.predict(image, [copy.deepcopy(sample)])[0]
     except RuntimeError as error:
         if 'implementation for device cpu not found' in str(error):
             return None
         raise
-    accelerate_stages(model)
-    ours = model.predict(image, [copy.deepcopy(sample)])[0].pred_instances
-    return len(stock), are_equal(stock, ours)
+    slack = 100 if any(ROUNDING.search(row.ours) for row in accelerate_stages(model)) else 1
+    ours = model.predict(image, [copy.deepcopy(sample)])[0]
+    is_equal = are_equal(stock.pred_instances, ours.pred_instances, slack)
+    if 'pred_panoptic_seg' in stock:
+        is_equal &= have_same_pixels(
+            stock.pred_panoptic_seg.sem_seg, ours.pred_panoptic_seg.sem_seg
+        )
+    return len(stock.pred_instances), is_equal
 
 
 @torch.no_grad()
@@ -201,6 +268,13 @@ def make_it_detect(head: Any) -> None:
         head.training = True  # its masked convolution runs on GPUs only
     if isinstance(head, SSDHead):
         head.loss_cls = None  # MMDetection 3.3.0 reads it, and fails, in SSD's predict
+    if isinstance(head, SOLOHead):  # some hundred candidates, as stock makes a mask for each
+        head.conv_cls.bias.fill_(-1)
+        head.test_cfg.score_thr = 0.5
+    if isinstance(head, MaskFormerFusionHead):
+        head.test_cfg.update(instance_on=True, panoptic_on=True, object_mask_thr=0, iou_thr=0)
+    if isinstance(getattr(head, 'level_embed', None), nn.Parameter):  # `init_weights` would fill it
+        head.level_embed.normal_()
     if isinstance(head, CornerHead):  # a pair of corners must agree on class and embedding
         head.test_cfg.distance_threshold = 100
         for heat in (*head.tl_heat, *head.br_heat):
@@ -212,17 +286,26 @@ def make_it_detect(head: Any) -> None:
             shift[-1].conv.bias.fill_(2)
 
 
-def are_equal(stock: InstanceData, ours: InstanceData) -> bool:
-    """The same detections, to 0.001 pixel and 1e-6 of score. Tied ones may swap places."""
+def are_equal(stock: InstanceData, ours: InstanceData, slack: float = 1) -> bool:
+    """The same detections, to `slack` times 0.001 pixel and 1e-6 of score. Tied ones may swap."""
     if len(stock) != len(ours) or set(stock.keys()) != set(ours.keys()):
         return False
     same = (
         (stock.labels[:, None] == ours.labels)
-        & ((stock.scores[:, None] - ours.scores).abs() <= 1e-6)
-        & ((stock.bboxes[:, None] - ours.bboxes).abs().amax(2) <= 1e-3)
+        & ((stock.scores[:, None] - ours.scores).abs() <= 1e-6 * slack)
+        & ((stock.bboxes[:, None] - ours.bboxes).abs().amax(2) <= 1e-3 * slack)
     )
-    in_order = torch.allclose(stock.scores, ours.scores, rtol=0, atol=1e-6)
+    if 'masks' in stock:
+        for i, j in same.nonzero().tolist():
+            same[i, j] = have_same_pixels(stock.masks[i], ours.masks[j])
+    is_sorted = bool((stock.scores.diff() <= 0).all())  # MaskFormer's are in no order
+    in_order = not is_sorted or torch.allclose(stock.scores, ours.scores, rtol=0, atol=1e-6 * slack)
     return in_order and bool(same.any(0).all() and same.any(1).all())
+
+
+def have_same_pixels(stock: Tensor, ours: Tensor) -> bool:
+    """One pixel in 5,000 may differ, as an untrained mask has many near its threshold."""
+    return stock.shape == ours.shape and int((stock != ours).sum()) <= stock.numel() / 5000
 
 
 @torch.no_grad()

@@ -12,8 +12,8 @@ from mmengine.structures import InstanceData
 from torch import nn
 
 from mmdet_asap.hosts.mmdet.table import accelerate_stages
-from mmdet_asap.measure.roi_parity import gives_stock_results
 from tests.models.stock_heads import CLASSES, build, extent_of, pyramid, rois
+from tools.survey import gives_stock_results
 
 STRIDES = [4, 8, 16, 32]
 LAST = torch.channels_last
