@@ -2,8 +2,8 @@
 
 from ..files import StrPath
 from ..predict.detector import Detector
-from ..predict.exported import runtimes_for
 from ..predict.found import Found
+from ..predict.runtimes import runtimes_for
 
 __all__ = ['Found', 'load']
 

@@ -1,18 +1,17 @@
-"""Makes a file's metadata: a config's class names, and its test pipeline as a resize rule."""
+"""Makes a file's metadata: above all, a config's test pipeline as a resize rule."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from mmcv.transforms import LoadImageFromFile
 from mmdet.datasets import transforms
-from mmdet.registry import DATASETS, TRANSFORMS
+from mmdet.registry import TRANSFORMS
 from mmengine import Config
 
 from ..engine.configs import sections
 from ..errors import InputError
-from ..predict.metadata import Metadata
+from ..predict.metadata import Metadata, WholeMasks
 from ..predict.resizing import Pair, ResizeRule
 from .graph import Graph
 
@@ -22,32 +21,16 @@ _EXTREME_SHAPES = (1, 1), (1, 10**6), (10**6, 1)
 
 def describe(graph: Graph, rule: ResizeRule, classes: list[str]) -> Metadata:
     """The metadata of a file that will hold this graph."""
+    masks = graph.heads.masks
+    is_whole = hasattr(masks, 'stride')
     return Metadata(
         classes,
         rule,
-        mask_threshold=graph.heads.masks and graph.heads.masks.threshold,
+        mask_threshold=masks and masks.threshold,
+        whole_masks=WholeMasks(masks.stride, masks.crops, masks.scored) if is_whole else None,
         final_score_thr=graph.final_scores.score_thr,
         takes_original_sizes=graph.final_scores.network is not None and rule.pad_value is not None,
     )
-
-
-def class_names(cfg: Config, checkpoint: Mapping[str, Any], count: int) -> list[str]:
-    """Returns the checkpoint's or the test set's `count` class names, or else their numbers."""
-    fitting = (names for names in _known_names(cfg, checkpoint) if len(names or ()) == count)
-    return [str(name) for name in next(fitting, range(count))]
-
-
-def _known_names(cfg: Config, checkpoint: Mapping[str, Any]) -> Iterator[Any]:
-    """Lists of class names: the checkpoint's first, as in `init_detector`, then the test set's."""
-    meta = checkpoint.get('meta') or {}
-    for part in (meta.get('dataset_meta') or {}, meta):
-        yield from (names for key, names in part.items() if key in ('classes', 'CLASSES'))
-    for dataset in sections(cfg.get('test_dataloader')):
-        if 'pipeline' in dataset:
-            kind = dataset['type']
-            kind = DATASETS.get(kind) if isinstance(kind, str) else kind
-            if hasattr(kind, '_load_metainfo'):
-                yield kind._load_metainfo(dataset.get('metainfo')).get('classes')
 
 
 def resize_rule(cfg: Config, multiple: int, size: Pair | None) -> ResizeRule:
@@ -58,29 +41,31 @@ def resize_rule(cfg: Config, multiple: int, size: Pair | None) -> ResizeRule:
     datasets = [part for part in sections(cfg.get('test_dataloader')) if 'pipeline' in part]
     if not datasets:
         raise InputError(f'{cfg.filename} has no test pipeline, which says how to resize. Add one.')
-    rule = None
+    rule, is_resized = ResizeRule(None, 'stretch', multiple=multiple), False
     for step in map(TRANSFORMS.build, datasets[0]['pipeline']):
-        kind = type(step)
-        if kind is transforms.Resize and rule is None:
-            rule = _resizing(step, multiple)
-        elif kind is transforms.Pad and rule is not None and rule.pad_value is None:
+        kind, is_padded = type(step), rule.pad_value is not None
+        if kind is transforms.Resize and not (is_resized or is_padded):
+            rule, is_resized = _with_resizing(rule, step), True
+        elif kind is transforms.Pad and not is_padded:
             rule = _with_padding(rule, step)
         elif kind is LoadImageFromFile:
-            _require(step, to_float32=False, color_type='color')
+            if step.color_type != 'grayscale':
+                _require(step, color_type='color')
+            rule = replace(rule, grey=step.color_type == 'grayscale', floats=step.to_float32)
         elif kind not in _LEAVE_THE_PICTURE:
             raise _refusal(f'has {kind.__name__}')
-    if rule is None:
-        raise _refusal('has no Resize')
     if size is not None:
         return _at_size(rule, size)
     first, *others = {rule.sizes(*shape)[-1] for shape in _EXTREME_SHAPES}
     return rule if others else replace(rule, size=first)
 
 
-def _resizing(step: Any, multiple: int) -> ResizeRule:
-    _require(step, scale_factor=None, backend='cv2', interpolation='bilinear')
-    width, height = step.scale
-    return ResizeRule((height, width), 'sides' if step.keep_ratio else 'stretch', multiple=multiple)
+def _with_resizing(rule: ResizeRule, step: Any) -> ResizeRule:
+    _require(step, backend='cv2', interpolation='bilinear')
+    rule = replace(rule, fit='sides' if step.keep_ratio else 'stretch')
+    if step.scale:
+        return replace(rule, scale=(step.scale[1], step.scale[0]))
+    return replace(rule, factor=(step.scale_factor[1], step.scale_factor[0]))
 
 
 def _with_padding(rule: ResizeRule, step: Any) -> ResizeRule:
@@ -99,7 +84,8 @@ def _with_padding(rule: ResizeRule, step: Any) -> ResizeRule:
 def _at_size(rule: ResizeRule, size: Pair) -> ResizeRule:
     if any(side % rule.size_step for side in size):
         raise InputError(f'--size is {size[0]} {size[1]}. Give multiples of {rule.size_step}.')
-    fit: Any = 'stretch' if rule.fit == 'stretch' else 'inside'
+    keeps_shape = rule.fit != 'stretch' or (not rule.scale and rule.factor[0] == rule.factor[1])
+    fit: Any = 'inside' if keeps_shape else 'stretch'
     return replace(rule, scale=size, fit=fit, pad_to=rule.pad_value and size, size=size)
 
 
@@ -111,6 +97,6 @@ def _require(step: Any, **options: Any) -> None:
 
 def _refusal(cause: str) -> InputError:
     return InputError(
-        f'The test pipeline {cause}, and cannot be exported. It may load a colour picture, Resize '
-        'it once (bilinear, to a scale), and then Pad it with a constant.'
+        f'The test pipeline {cause}, and cannot be exported. It may load a colour or grey picture, '
+        'Resize it once (bilinear), and then Pad it with a constant.'
     )

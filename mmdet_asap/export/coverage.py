@@ -9,6 +9,7 @@ from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from torch import nn
 
 from ..errors import InputError, Unsupported
+from ..hosts.mmdet.attention import AttentionMixin
 from ..hosts.mmdet.mmcv_ops import GuardedOp, GuardedTOODHead
 from ..hosts.mmdet.table import settings_of
 from ..hosts.mmdet.two_scale import TwoScaleMixin
@@ -17,7 +18,18 @@ from ..hosts.swap import stock_class
 from ..stages import DeltaCoder, DenseSettings
 from ..stages.dense import coding_of
 
-_HINT = 'Export covers Faster, Mask and Cascade R-CNN, and dense heads such as RetinaNet and YOLOX.'
+_HINT = (
+    'Export covers Faster, Mask and Cascade R-CNN, dense heads such as RetinaNet and YOLOX, DETR, '
+    'Deformable DETR, DINO, RTMDet-Ins, SOLOv2 and Mask2Former.'
+)
+# The first class that a detector belongs to, and the methods in whose place the graph works.
+_DETECTORS: list[tuple[Any, ...]] = [
+    (models.TwoStageDetector, 'predict'),
+    (models.DINO, 'predict', 'pre_transformer', 'forward_decoder'),
+    (models.DeformableDETR, 'predict', 'pre_transformer'),
+    (models.DETR, 'predict', 'pre_transformer'),
+]
+_QUERY_HEADS = models.DeformableDETRHead, models.ConditionalDETRHead, models.DETRHead
 _ROI_METHODS = 'predict', 'predict_bbox', 'predict_mask', '_bbox_forward', '_mask_forward'
 
 
@@ -40,8 +52,8 @@ def check_detector(model: Any) -> None:
     """Checks an accelerated detector. `stage_settings` and `check_roi_head` check its heads."""
     with _refusing(model):
         has_two_stages = isinstance(model, models.TwoStageDetector)
-        kind = models.TwoStageDetector if has_two_stages else models.SingleStageDetector
-        _check_methods(model, kind, 'predict')
+        kinds = (row for row in _DETECTORS if isinstance(model, row[0]))
+        _check_methods(model, *next(kinds, (models.SingleStageDetector, 'predict')))
         if isinstance(model, TwoScaleMixin):
             raise Unsupported('it runs two_scale. Give the config that this one inherits.')
         if has_two_stages and not model.with_rpn:
@@ -58,9 +70,9 @@ def check_detector(model: Any) -> None:
 
 
 def _is_exempt(path: str, module: Any) -> bool:
-    """Whether an mmcv op does no harm: losses never run, and RoI extractors are checked apart."""
+    """Whether an mmcv op does no harm: losses never run, and ours replace these others."""
     is_inside = any(name.startswith(('loss', 'roi_layers')) for name in path.split('.'))
-    return is_inside or isinstance(module, models.BaseRoIExtractor)
+    return is_inside or isinstance(module, models.BaseRoIExtractor | AttentionMixin)
 
 
 def check_roi_head(head: nn.Module) -> None:
@@ -78,6 +90,9 @@ def stage_settings(part: Any, cfg: Any) -> Any:
     with _refusing(part):
         if isinstance(part, BaseDenseHead):
             _check_methods(part, BaseDenseHead, 'predict')
+        if isinstance(part, models.DETRHead):
+            kind = next(own for own in _QUERY_HEADS if isinstance(part, own))
+            _check_methods(part, kind, 'predict', 'predict_by_feat')
         if isinstance(part, models.BBoxHead):
             _check_methods(part, models.BBoxHead, 'regress_by_class')
         settings = settings_of(part, cfg)

@@ -3,14 +3,15 @@
 It calls the model's layers, and each head's `padded`. Its shape letters are those of `stages`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from mmdet.models import CascadeRoIHead, TwoStageDetector
+from mmdet.models import CascadeRoIHead, DetectionTransformer, TwoStageDetector
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ..hosts.mmdet.layers import LAYERS
 from ..stages import DeltaCoder, Detections
 from .coverage import check_detector, check_roi_head, stage_settings
 from .final_scores import PaddedFinalScores
@@ -25,7 +26,7 @@ class Graph(nn.Module):
         super().__init__()
         check_detector(model)
         self.model = model
-        self.heads = (TwoStages if isinstance(model, TwoStageDetector) else OneStage)(model)
+        self.heads = next(heads for kind, heads in _HEADS if isinstance(model, kind))(model)
         self.final_scores = PaddedFinalScores(model, self.heads.settings.limit)
 
     def forward(
@@ -34,30 +35,41 @@ class Graph(nn.Module):
         """Returns padded boxes, scores and labels, their counts, and perhaps masks.
 
         Args:
-            images: (B, H, W, 3) uint8 in BGR, each at the top left of its plane.
+            images: (B, H, W, channels) in BGR or grey, each at the top left of its plane.
             sizes: (B, 2) the height and width of each.
             scales: (B, 2) the (x, y) factors by which each was resized.
             original_sizes: (B, 2) for a rescorer, where `sizes` include the pipeline's padding.
         """
-        maps = self.model.extract_feat(_normalised(images, sizes, self.model.data_preprocessor))
-        found, *masks = self.heads.detect(maps, sizes, scales)
+        rows, columns = (torch.arange(images.shape[1 + i]) >= sizes[:, i, None] for i in (0, 1))
+        padding = rows[:, :, None] | columns[:, None]
+        maps = self.model.extract_feat(_normalised(images, padding, self.model.data_preprocessor))
+        found, *masks = self.heads.detect(maps, sizes, scales, padding)
         if self.final_scores.network is not None:
             if original_sizes is None:
                 original_sizes = (sizes / scales.flip(1)).round()
             found = self.final_scores.rescored(found, original_sizes.flip(1))
         return self.final_scores.kept(found, *masks)
 
+    def takes_precision(self, scopes: Iterable[str]) -> bool:
+        """Tells whether an op within these modules runs in bf16 or int8, as it would in place."""
+        takes: bool | None = False
+        for scope in [own for own in scopes if own.startswith('model.')][-1:]:
+            names = scope.split('.')[1:]
+            for depth in range(len(names)):
+                path = '.'.join(names[: depth + 1])
+                own = LAYERS.takes_precision(path, self.model.get_submodule(path))
+                takes = takes if own is None else own
+        return bool(takes)
 
-def _normalised(images: Tensor, sizes: Tensor, preprocessor: Any) -> Tensor:
-    planes = images.permute(0, 3, 1, 2).float()
+
+def _normalised(images: Tensor, padding: Tensor, preprocessor: Any) -> Tensor:
+    planes = images.permute(0, 3, 1, 2).contiguous()
     if preprocessor._channel_conversion:
         planes = torch.cat(planes.split(1, 1)[::-1], 1)
+    planes = planes.to(torch.float32, copy=True)
     if preprocessor._enable_normalize:
-        planes = (planes - preprocessor.mean) / preprocessor.std
-    rows, columns = (torch.arange(images.shape[1 + i]) < sizes[:, i, None] for i in (0, 1))
-    inside = rows[:, None, :, None] & columns[:, None, None]
-    planes = torch.where(inside, planes, float(preprocessor.pad_value))
-    return planes.contiguous(memory_format=torch.channels_last)
+        planes = planes.sub_(preprocessor.mean).div_(preprocessor.std)
+    return planes.masked_fill_(padding[:, None], float(preprocessor.pad_value))
 
 
 class OneStage:
@@ -68,9 +80,25 @@ class OneStage:
         self.settings = stage_settings(self.head, self.head.test_cfg)
         self.classes = self.head.num_classes
 
-    def detect(self, maps: Maps, sizes: Tensor, scales: Tensor) -> tuple[Any, ...]:
+    def detect(self, maps: Maps, sizes: Tensor, scales: Tensor, padding: Tensor) -> tuple:
         found = self.head.padded(self.head(maps), sizes, self.settings, scales)
         return (_padded_to(found, self.settings.limit),)
+
+
+class Queries(OneStage):
+    """The DETR family. It can only run inside `traceable`, which takes the (B, H, W) padding."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.model = model
+
+    def detect(self, maps: Maps, sizes: Tensor, scales: Tensor, padding: Tensor) -> tuple:
+        outputs = self.head(**self.model.forward_transformer(maps, padding))
+        return (
+            _padded_to(
+                self.head.padded(outputs, sizes, self.settings, scales), self.settings.limit
+            ),
+        )
 
 
 class TwoStages:
@@ -103,7 +131,7 @@ class TwoStages:
             if not name.endswith('_feats')
         }
 
-    def detect(self, maps: Maps, sizes: Tensor, scales: Tensor) -> tuple[Any, ...]:
+    def detect(self, maps: Maps, sizes: Tensor, scales: Tensor, padding: Tensor) -> tuple:
         proposals = self.rpn.padded(self.rpn(maps), sizes, self.proposals)
         rois, _, _, counts = _padded_to(proposals, self.proposals.limit)
         logits = []
@@ -135,6 +163,13 @@ class TwoStages:
             own = _of_class(logits.flatten(3), found.labels.clamp(min=0))
             stages.append(own.unflatten(2, logits.shape[3:]).sigmoid())
         return sum(stages[1:], stages[0]) / len(stages)
+
+
+_HEADS: list[tuple[type, Any]] = [
+    (TwoStageDetector, TwoStages),
+    (DetectionTransformer, Queries),
+    (nn.Module, OneStage),
+]
 
 
 def _padded_to(found: Any, limit: int | None) -> Detections:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmdet_asap.export.writing import is_layer
-from mmdet_asap.predict.metadata import OUTSIDE
-from mmdet_asap.predict.pt2 import TorchSession
+from mmdet_asap.export.writing import is_layer, scopes_of
+from mmdet_asap.predict.metadata import OUTSIDE, read_onnx_metadata
+from mmdet_asap.predict.pt2 import TorchSession, call
 from mmdet_asap.predict.runtimes import ONNXRuntimeSession, OpenVINOSession
 
 Batches = Sequence[Sequence[np.ndarray]]
@@ -32,19 +32,17 @@ class _Timed(torch.fx.Interpreter):
     def run_node(self, node: torch.fx.Node) -> Any:
         start = time.perf_counter()
         result = super().run_node(node)
-        scopes = [path for path, _ in node.meta.get('nn_module_stack', {}).values()]
-        if node.op == 'call_function':
-            self.times.append((not is_layer(scopes), time.perf_counter() - start))
+        if node.op.startswith('call'):
+            self.times.append((not is_layer(scopes_of(node)), time.perf_counter() - start))
         return result
 
 
-@torch.no_grad()
 def _torch(path: str, batches: Batches) -> Times:
     interpreter = _Timed(TorchSession(path).module)
     for batch in batches:
         for _ in range(2):
             interpreter.times = []
-            interpreter.run(*map(torch.from_numpy, batch))
+            call(interpreter.run, batch)
         yield from interpreter.times
 
 
@@ -54,7 +52,9 @@ def _onnxruntime(path: str, batches: Batches) -> Times:
     with tempfile.TemporaryDirectory() as folder:
         options = onnxruntime.SessionOptions()
         options.enable_profiling, options.profile_file_prefix = True, f'{folder}/profile'
-        session = ONNXRuntimeSession(path, torch.get_num_threads(), options)
+        session = ONNXRuntimeSession(
+            path, read_onnx_metadata(path), torch.get_num_threads(), options
+        )
         for batch in batches:
             session.run(*batch), session.run(*batch)
         events = json.loads(Path(session.session.end_profiling()).read_bytes())
@@ -69,7 +69,7 @@ def _onnxruntime(path: str, batches: Batches) -> Times:
 
 def _openvino(path: str, batches: Batches) -> Times:
     # Its counters are means over all runs.
-    session = OpenVINOSession(path, torch.get_num_threads(), profile=True)
+    session = OpenVINOSession(path, read_onnx_metadata(path), torch.get_num_threads(), profile=True)
     for batch in batches:
         session.run(*batch), session.run(*batch)
     for node in session.request.profiling_info:

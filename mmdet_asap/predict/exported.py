@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..errors import BuildError, InputError
+from ..errors import InputError
 from ..files import StrPath
 from .found import Found, size_of
 from .masks import paste_masks
-from .runtimes import RUNTIMES, Runtime, open_session
+from .metadata import Metadata
+from .runtimes import Runtime, open_session, runtimes_for
+from .whole_masks import finish_masks
 
 _MOST_AT_ONCE = 8  # pictures, which bounds the memory that a long list takes
 
@@ -38,11 +40,7 @@ class ExportedDetector:
         return [found[index] for index in range(len(pictures))]
 
     def inputs(self, pictures: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The graph's inputs, for pictures that resize to one shape."""
-        pixels, *pairs = zip(*map(self.metadata.resize.apply, pictures), strict=True)
-        if self.metadata.takes_original_sizes:
-            pairs.append(tuple(map(size_of, pictures)))
-        return [np.stack(pixels), *(np.array(pair, np.float32) for pair in pairs)]
+        return graph_inputs(self.metadata, pictures)
 
     def found(
         self, outputs: Sequence[np.ndarray], row: int, size: tuple[int, int], rle: bool = False
@@ -52,16 +50,19 @@ class ExportedDetector:
         boxes, scores, labels = (whole[row, :count].copy() for whole in outputs[:3])
         if threshold is None:
             return Found(boxes, scores, labels, None)
+        if self.metadata.whole_masks:
+            found = Found(boxes, scores, labels, outputs[4][row, :count])
+            return finish_masks(found, size, self.metadata, rle)
         masks = paste_masks(outputs[4][row, :count], boxes, size, threshold, rle)
         return Found(boxes, scores, labels, masks)
 
 
-def runtimes_for(path: StrPath) -> list[str]:
-    """The runtimes that take a file of this name, the default first."""
-    suffix = os.path.splitext(path)[1].lower()
-    if suffix not in RUNTIMES.values():
-        raise InputError(f'{path} ends in neither .pt2 nor .onnx. Give a name that does.')
-    return [name for name, own in RUNTIMES.items() if own == suffix]
+def graph_inputs(metadata: Metadata, pictures: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Returns the graph's inputs, for pictures that resize to one shape."""
+    pixels, *pairs = zip(*map(metadata.resize.apply, pictures), strict=True)
+    if metadata.takes_original_sizes:
+        pairs.append(tuple(map(size_of, pictures)))
+    return [np.stack(pixels), *(np.array(pair, np.float32) for pair in pairs)]
 
 
 def open_file(
@@ -70,10 +71,9 @@ def open_file(
     """Opens a file of `mmdet-asap export`, to run on the CPU. `Detector` has the arguments."""
     path = os.path.expanduser(path)
     choices = runtimes_for(path)
-    runtime = runtime or choices[0]
-    if runtime not in choices:
+    if runtime not in (None, *choices):
         raise InputError(f'runtime is {runtime!r}: for {path}, use {" or ".join(choices)}.')
-    if threads is not None and (runtime == 'torch' or type(threads) is not int or threads < 1):
+    if threads is not None and ('torch' in choices or type(threads) is not int or threads < 1):
         raise InputError(
             f'threads is {threads!r}: give 1 or more, or for a .pt2 call torch.set_num_threads.'
         )
@@ -81,9 +81,4 @@ def open_file(
         open(path, 'rb').close()
     except OSError as error:
         raise InputError(f'Cannot read {path}: {error.strerror}. Check the path.') from error
-    try:
-        return ExportedDetector(path, open_session(path, runtime, threads))
-    except ImportError as error:
-        raise BuildError(
-            f'{path} needs {runtime} ({error}). Run `pip install {runtime}`.'
-        ) from None
+    return ExportedDetector(path, open_session(path, runtime, threads))

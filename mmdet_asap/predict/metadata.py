@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -19,6 +20,21 @@ INPUTS = 'images', 'sizes', 'scales', 'original_sizes'  # most files take the fi
 OUTPUTS = 'boxes', 'scores', 'labels', 'counts', 'masks'  # most files give the first four
 HEAD_OUTPUT = 'head_output_{}'  # names the heads' raw outputs within a graph, from 0
 OUTSIDE = 'stage__'  # starts the name of each ONNX node that is none of the network's layers
+# Marks the layers that run in the file's precision: it starts their names in an ONNX graph, and is
+# a key of their custom metadata in a .pt2.
+TAKES_PRECISION = 'network__'
+
+# Protobuf's framing of our entry in an ONNX model: the key, and the value's tag and length.
+_ENTRY = re.compile(rb'\n\x0f' + re.escape(KEY.encode()) + rb'\x12[\x80-\xff]*[\x00-\x7f]')
+
+
+@dataclass(frozen=True)
+class WholeMasks:
+    """How masks that span the whole input are brought to the picture. See `WholeMaskSettings`."""
+
+    stride: int | None  # of their cells, in the input. None: they span it exactly.
+    crops: bool  # whether the padding is cut off before the second resize, or after it
+    scored: bool  # whether the finished mask gives the box, and scales the score
 
 
 @dataclass(frozen=True)
@@ -29,16 +45,22 @@ class Metadata:
     final_score_thr: float | Sequence[float] | None = None  # which the graph applies
     takes_original_sizes: bool = False
     batch_size: int | None = None  # the only one that the graph takes. None: any
-    format_version: int = FORMAT_VERSION  # 1 lacks the three fields above
+    whole_masks: WholeMasks | None = None  # None: any masks span their boxes
+    network: str = 'fp32'  # the precision of its layers
+    runtime: str | None = None  # the fastest one for an .onnx file
+    format_version: int = FORMAT_VERSION  # 1 has only the first three fields
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
     @classmethod
-    def from_json(cls, text: str | bytes | None, path: StrPath) -> 'Metadata':
+    def from_json(cls, text: bytes, path: StrPath) -> 'Metadata':
         try:
-            content = json.loads(text or '')
+            # JSON is ASCII here, and in an .onnx file other bytes follow it.
+            content, _ = json.JSONDecoder().raw_decode(text.decode('latin-1'))
             if (version := content['format_version']) <= FORMAT_VERSION:
+                if masks := content.get('whole_masks'):
+                    content['whole_masks'] = WholeMasks(**masks)
                 return cls(**{**content, 'resize': ResizeRule(**content['resize'])})
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise damaged(path) from error
@@ -53,14 +75,20 @@ def checksum(content: bytes) -> bytes:
     return hashlib.sha256(memoryview(content)[:-CHECKSUM_DIGITS]).hexdigest().encode()
 
 
-def verify_onnx_checksum(path: str) -> None:
-    """Raises if an .onnx file has a checksum that does not fit. The runtimes notice no damage."""
+def read_onnx_metadata(path: StrPath) -> Metadata:
+    """Reads an .onnx file's metadata without a runtime, since it says which runtime to use.
+
+    Raises InputError if the file's checksum does not fit. The runtimes notice no damage.
+    """
     content = Path(path).read_bytes()
     has_checksum = CHECKSUM_KEY.encode() in content[-2 * CHECKSUM_DIGITS :]
     if has_checksum and not content.endswith(checksum(content)):
         raise InputError(
             f'{path} is damaged or was edited: its checksum does not fit. Copy or export it again.'
         )
+    if not (entry := _ENTRY.search(content)):
+        raise damaged(path)
+    return Metadata.from_json(content[entry.end() :], path)
 
 
 def brief(error: BaseException) -> str:

@@ -1,24 +1,28 @@
 """Runs a .pt2 file on torch and our ops."""
 
+import contextvars
 import threading
 import zipfile
-from operator import attrgetter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.fx import GraphModule
-from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from ..files import verify_checksums
+from ..layers.tensors import reusing_memory
 from ..ops.runtime import build
 from .metadata import KEY, Metadata, damaged, unloadable
+from .packing import pack
 
 aten = torch.ops.aten
 _LOADING = threading.Lock()  # torch's loader keeps its state in a global
 
 
 class TorchSession:
+    name = 'torch'
+
     def __init__(self, path: str) -> None:
         try:
             verify_checksums(path)
@@ -35,12 +39,22 @@ class TorchSession:
         except Exception as error:  # as from a later torch
             raise unloadable(path, 'torch', error) from error
         _pin_dtypes(self.module)
-        _prepare_convolutions(self.module)
+        with torch.no_grad(), torch.autocast('cpu', enabled=False):
+            pack(self.module, self.metadata.network)
         self.module.recompile()
 
     def run(self, *inputs: np.ndarray) -> list[np.ndarray]:
-        with torch.no_grad(), torch.autocast('cpu', enabled=False):
-            return [output.numpy() for output in self.module(*map(torch.from_numpy, inputs))]
+        return call(self.module, inputs)
+
+
+def call(program: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Runs a packed program, or its interpreter. The caller's torch settings have no effect."""
+    # The program turns autocast on for its bf16 layers.
+    autocast = torch.autocast('cpu', torch.bfloat16, enabled=False, cache_enabled=False)
+    with torch.no_grad(), autocast, reusing_memory():
+        # The layers note in the context that they have met NaN, which must end with this call.
+        outputs = contextvars.copy_context().run(program, *map(torch.from_numpy, inputs))
+    return [output.numpy() for output in outputs]
 
 
 def _pin_dtypes(module: GraphModule) -> None:
@@ -61,37 +75,3 @@ def _pin_dtypes(module: GraphModule) -> None:
                 cast = module.graph.call_function(aten.to.dtype)
             node.replace_all_uses_with(cast)
             cast.args = node, dtype
-
-
-@torch.no_grad()
-def _prepare_convolutions(module: GraphModule) -> None:
-    """Folds batch norm and lays the weights out channels-last, as the ONNX runtimes do."""
-
-    def stored(*nodes: Any) -> list[Any] | None:
-        if any(node is not None and node.op != 'get_attr' for node in nodes):
-            return None
-        return [node and attrgetter(node.target)(module) for node in nodes]
-
-    graph = module.graph
-    for conv in graph.find_nodes(op='call_function', target=aten.conv2d.default):
-        if not (own := stored(*(*conv.args, None)[1:3])):
-            continue
-        norm, *others = conv.users or [conv]
-        if norm.target is aten.batch_norm.default and not others and not norm.args[5]:
-            if numbers := stored(*norm.args[1:5]):
-                scale, shift, mean, variance = numbers
-                statistics = mean, variance, norm.args[7]
-                own = list(fuse_conv_bn_weights(own[0], own[1], *statistics, scale, shift))
-                norm.replace_all_uses_with(conv)
-                graph.erase_node(norm)
-        own[0] = own[0].contiguous(memory_format=torch.channels_last)
-        with graph.inserting_before(conv):
-            for place, tensor in enumerate(own):
-                if tensor is not None:
-                    module.register_buffer(name := f'{conv.name}_{place}_ready', tensor.detach())
-                    own[place] = graph.get_attr(name)
-        conv.args = conv.args[0], *own, *conv.args[3:]
-    for node in graph.find_nodes(op='get_attr'):
-        if not node.users:
-            graph.erase_node(node)
-    module.delete_all_unused_submodules()

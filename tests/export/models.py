@@ -5,6 +5,7 @@ import functools
 from importlib.util import find_spec
 from pathlib import Path
 
+import cv2
 import mmdet
 import numpy as np
 import pytest
@@ -13,23 +14,24 @@ from mmcv.transforms import Compose
 from mmengine import Config
 from mmengine.dataset import pseudo_collate
 
-from mmdet_asap.cli.export import build_graph
 from mmdet_asap.demo.scenes import draw_scene
 from mmdet_asap.engine.checkpoints import read_checkpoint
-from mmdet_asap.export.configs import describe, resize_rule
-from mmdet_asap.measure.exported import rows_of
+from mmdet_asap.export.check import rows_of
+from mmdet_asap.measure.exported import build_exporter
 from mmdet_asap.measure.heads import detections_of
 from mmdet_asap.measure.nms.dense_heads import HEADS
 from mmdet_asap.predict.resizing import resize
 from mmdet_asap.rescoring.base import build_network
 from mmdet_asap.rescoring.rescorer import Rescorer
 from tests.hosts.small_models import config
+from tests.models.transformers import small_config
 
 STOCK = Path(mmdet.__file__).parent / '.mim/configs'
 RUNTIMES = [
     pytest.param(name, marks=pytest.mark.skipif(not find_spec(name), reason=f'needs {name}'))
     for name in ('torch', 'onnxruntime', 'openvino')
 ]
+MODERN = 'detr', 'deformable', 'two_stage', 'dino', 'swin'
 RESCORERS = {
     'pairwise': dict(type='PairwiseRescorer'),
     'GRU': dict(type='ContextualRescorer', hidden_size=8, num_layers=2),
@@ -42,6 +44,12 @@ def scenes():
     """In BGR: the traced shape twice, then others."""
     drawn = [draw_scene(5000 + number)[0][:, :, ::-1] for number in range(4)]
     return [*drawn[:2], resize(drawn[2].swapaxes(0, 1), (301, 177)), drawn[3][56:84]]
+
+
+def scene_files(folder):
+    paths = [folder / f'scene_{number}.png' for number in range(4)]
+    assert all(map(cv2.imwrite, paths, scenes()))
+    return paths
 
 
 def with_masks(name, **mask_options):
@@ -90,22 +98,30 @@ def dense(name):
     return cfg
 
 
-def graph_of(cfg):
+def modern(name):
+    """A small transformer, or Swin under a RetinaNet, with the demo's data."""
+    if name == 'swin':
+        cfg = dense('RetinaNet')
+        sizes = dict(embed_dims=16, depths=(2, 1), num_heads=(2, 1), strides=(8, 2))
+        cfg.model.backbone = dict(type='SwinTransformer', patch_size=8, out_indices=(0, 1), **sizes)
+        cfg.model.neck.in_channels, cfg.model.data_preprocessor.pad_size_divisor = [16, 32], 1
+        return cfg
+    cfg = copy.deepcopy(config('retinanet'))
+    cfg.model = small_config(name)
+    return cfg
+
+
+def exporter_of(cfg, size=None):
     """With the demo's weights where they fit, and lively ones elsewhere."""
     torch.manual_seed(0)
-    graph = build_graph(cfg, exact_nms=False)
-    known, own = read_checkpoint(cfg.test_checkpoint)['state_dict'], graph.model.state_dict()
-    for key, weight in own.items():
+    exporter = build_exporter(cfg, size)
+    known = read_checkpoint(cfg.test_checkpoint)['state_dict']
+    for key, weight in exporter.graph.model.state_dict().items():
         if key in known and known[key].shape == weight.shape:
             weight.copy_(known[key])
         elif weight.ndim > 1 and weight.is_floating_point():
             torch.nn.init.kaiming_uniform_(weight, a=5**0.5)
-    return graph
-
-
-def metadata_of(cfg, graph):
-    rule = resize_rule(cfg, cfg.model.data_preprocessor.pad_size_divisor, None)
-    return describe(graph, rule, list(cfg.metainfo.classes))
+    return exporter
 
 
 def save(cfg, model, folder):

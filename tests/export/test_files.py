@@ -18,9 +18,10 @@ import torch
 import mmdet_asap
 from mmdet_asap.cli.main import main
 from mmdet_asap.errors import InputError
-from mmdet_asap.export import graph, writing
+from mmdet_asap.export import graph
+from mmdet_asap.export.check import find_difference
 from mmdet_asap.export.scoring import ExportedFile, load_for_scoring
-from mmdet_asap.measure.exported import find_difference
+from mmdet_asap.measure.exported import build_exporter
 from mmdet_asap.predict import metadata, runtimes
 from tests.export import models
 from tests.hosts.small_models import Calls, config
@@ -43,13 +44,12 @@ class Exported:
     """A config's model, and its files in both formats, from one trace."""
 
     def __init__(self, cfg, folder):
-        own = models.graph_of(cfg)
-        self.cfg, self.model, self.folder = cfg, own.model, folder
+        self.exporter = own = models.exporter_of(cfg)
+        self.cfg, self.model, self.folder = cfg, own.graph.model, folder
         self.config, self.weights = models.save(cfg, self.model, folder)
-        described = models.metadata_of(cfg, own)
-        program = writing.trace(own, described)
-        for suffix in ('.onnx', '.pt2'):
-            writing.write(program, own, described, self.path(suffix))
+        self.pictures = models.scene_files(folder)
+        for suffix in ('.pt2', '.onnx'):
+            own.write(self.path(suffix), 'fp32', self.pictures)
         self.on = functools.cache(lambda name: mmdet_asap.export.load(self.path(name), name))
 
     def path(self, runtime_or_suffix):
@@ -408,11 +408,9 @@ def test_a_refusal_comes_before_the_checkpoint_is_opened(flags, cause, capsys):
 
 
 def test_exact_nms_replaces_a_method_that_onnx_lacks():
-    from mmdet_asap.cli.export import build_graph
-
     cfg = copy.deepcopy(config('asap_faster_rcnn'))
     cfg.model.test_cfg.rpn.nms = dict(type='MaxPoolNMS')
     with pytest.raises(InputError, match='MaxPoolNMS has no ONNX form. Give --exact-nms'):
-        writing.check_format(build_graph(cfg, exact_nms=False), '.onnx')
-    writing.check_format(graph := build_graph(cfg, exact_nms=True), '.onnx')
-    assert graph.heads.proposals.iou_threshold == 0.7
+        build_exporter(cfg).check_format('model.onnx', 'fp32')
+    (exporter := build_exporter(cfg, exact_nms=True)).check_format('model.onnx', 'fp32')
+    assert exporter.graph.heads.proposals.iou_threshold == 0.7

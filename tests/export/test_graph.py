@@ -6,8 +6,9 @@ import pytest
 import torch
 from mmengine import Config
 
-from mmdet_asap.cli.export import build_graph
 from mmdet_asap.errors import InputError
+from mmdet_asap.export.traceable import traceable
+from mmdet_asap.measure.exported import build_exporter
 from mmdet_asap.measure.nms.dense_heads import HEADS
 from mmdet_asap.predict.exported import ExportedDetector
 from tests.export import models
@@ -16,12 +17,13 @@ from tests.hosts.small_models import config
 
 class Untraced:
     def __init__(self, cfg):
-        self.graph = models.graph_of(cfg)
-        self.metadata = models.metadata_of(cfg, self.graph)
+        exporter = models.exporter_of(cfg)
+        self.graph, self.metadata = exporter.graph, exporter.metadata
 
     @torch.no_grad()
     def run(self, *inputs):
-        return [output.numpy() for output in self.graph(*map(torch.from_numpy, inputs))]
+        with traceable(self.graph.model):
+            return [output.numpy() for output in self.graph(*map(torch.from_numpy, inputs))]
 
 
 def check(cfg):
@@ -38,6 +40,11 @@ def test_two_stages_with_and_without_masks(name):
 @pytest.mark.parametrize('name', HEADS)
 def test_a_dense_head(name):
     check(models.dense(name))
+
+
+@pytest.mark.parametrize('name', models.MODERN)
+def test_a_transformer_or_whole_masks(name):
+    check(models.modern(name))
 
 
 @pytest.mark.parametrize('kind', models.RESCORERS)
@@ -59,17 +66,17 @@ def test_proposals_alone_or_from_a_dense_head_are_refused():
     rpn, cfg.model.rpn_head = cfg.model.rpn_head, dict(type='RetinaHead', in_channels=32)
     cfg.model.rpn_head.update(num_classes=1, stacked_convs=0)
     with pytest.raises(InputError, match='proposals come from a RetinaHead'):
-        build_graph(cfg, exact_nms=False)
+        build_exporter(cfg)
     del cfg.model['roi_head']
     cfg.model.type, cfg.model.rpn_head = 'RPN', rpn
     with pytest.raises(InputError, match='proposals alone'):
-        build_graph(cfg, exact_nms=False)
+        build_exporter(cfg)
 
 
 def test_a_rescorer_needs_a_limit(tmp_path):
     cfg = models.add_rescorer(models.dense('YOLOX'), 'pairwise', tmp_path / 'rescorer.pth')
     with pytest.raises(InputError, match='has no max_per_img'):
-        build_graph(cfg, exact_nms=False)
+        build_exporter(cfg)
 
 
 @pytest.mark.parametrize(
@@ -91,4 +98,4 @@ def test_another_model_is_refused_by_name(changes, cause):
     if 'neck.conv_cfg' in changes:
         cfg.model.neck.norm_cfg = dict(type='BN')  # that layer takes no bias
     with pytest.raises(InputError, match=cause):
-        build_graph(cfg, exact_nms=False)
+        build_exporter(cfg)

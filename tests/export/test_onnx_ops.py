@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from mmdet_asap import stages
+from mmdet_asap import ops, stages
 from mmdet_asap.predict.metadata import KEY, Metadata
 from mmdet_asap.predict.resizing import ResizeRule
 from mmdet_asap.predict.runtimes import open_session
@@ -53,6 +53,20 @@ def pooling(levels, **options):
     rois[3, 1:] = torch.tensor([0, 0, 1e-9, 20])
     maps = [draws.normal(2, 3, 32 >> level, 24 >> level) for level in range(levels)]
     return lambda maps, rois: [stages.pool(maps, rois, settings)], (maps, rois)
+
+
+def attention(sides):
+    """Reference points have 2 numbers, and boxes 4. Some samples fall outside their maps."""
+    draws, shapes = Draws(sides, 'cpu'), torch.tensor([[5, 7], [1, 3], [2, 2]])
+    value, offsets = draws.normal(2, 42, 2, 4), 2 * draws.normal(2, 6, 2, 3, 2, 2)
+    inputs = (
+        value,
+        shapes,
+        offsets,
+        draws.normal(2, 6, 2, 3, 2),
+        draws.normal(2, 6, 3, sides).sigmoid(),
+    )
+    return lambda *own: [ops.deformable_attention(*own)], inputs
 
 
 def proposals(gamma):
@@ -110,6 +124,8 @@ CASES = {
     'by class, by prior': dense(1, True),
     'by class, soft': boxes(16, True, nms=NAIVE, limit=50),
     'no deltas': boxes(None, limit=20),
+    'attention at points': attention(2),
+    'attention in boxes': attention(4),
     'a pyramid': pooling(3, finest_scale=8),
     'fixed samples': pooling(1, sampling_ratio=2),
     'one level': pooling(1, aligned=False, sampling_ratio=2),

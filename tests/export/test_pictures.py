@@ -33,7 +33,7 @@ def noise(shape):
 def rule_of(steps, multiple=1, size=None):
     cfg = Config(dict(test_dataloader=dict(dataset=dict(pipeline=steps))))
     text = Metadata([], resize_rule(cfg, multiple, size)).to_json()
-    return Metadata.from_json(text, 'file').resize
+    return Metadata.from_json(text.encode(), 'file').resize
 
 
 @pytest.mark.parametrize('shape', [*SHAPES, (1, 1), (427, 640)])
@@ -47,6 +47,9 @@ def test_resizing_gives_opencvs_pixels(shape):
     [
         ([KEEP], None),
         ([dict(type='Resize', scale=(40, 24))], (24, 40)),
+        ([dict(type='Resize', scale_factor=0.7)], None),
+        ([dict(type='Resize', scale_factor=(1.5, 0.6))], None),
+        ([dict(type='Resize', scale_factor=(1.5, 0.6), keep_ratio=True)], None),
         ([KEEP, dict(type='Pad', size_divisor=16, pad_val=7)], None),
         ([SQUARE, dict(type='Pad', pad_to_square=True, pad_val=dict(img=(1.0, 2, 3)))], (64, 64)),
         ([SQUARE, dict(type='Pad', size=(80, 72), pad_val=dict(img=114))], (72, 80)),
@@ -60,6 +63,24 @@ def test_the_rule_does_what_the_pipeline_does(steps, size):
         assert (shape, scale) == (expected['img_shape'], expected['scale_factor'])
         assert np.array_equal(pixels[: shape[0], : shape[1]], expected['img'])
         assert pixels.shape[:2] == tuple(side + -side % 8 for side in shape)
+
+
+@pytest.mark.parametrize('floats', [False, True])
+@pytest.mark.parametrize('grey', [False, True])
+def test_grey_and_float_pictures_are_resized_as_the_pipeline_does(grey, floats):
+    steps = [KEEP, dict(type='Pad', size_divisor=16, pad_val=7)]
+    kind = 'grayscale' if grey else 'color'
+    rule = rule_of([dict(type='LoadImageFromFile', color_type=kind, to_float32=floats), *steps])
+    for picture in map(noise, SHAPES):
+        loaded = cv2.cvtColor(picture, cv2.COLOR_BGR2GRAY) if grey else picture
+        expected = Compose(steps)(dict(img=loaded.astype('f') if floats else loaded))['img']
+        pixels = rule.apply(picture).pixels
+        assert pixels.dtype == expected.dtype
+        np.testing.assert_allclose(pixels, np.atleast_3d(expected), atol=0.01)
+
+
+def test_a_pipeline_without_resize_keeps_the_picture():
+    assert np.array_equal(rule_of([]).apply(picture := noise((37, 50))).pixels, picture)
 
 
 @pytest.mark.parametrize(('pipeline', 'model'), [(48, 32), (32, 48), (64, 32), (24, 1), (20, 16)])
@@ -88,11 +109,11 @@ def test_one_size_holds_any_picture():
 @pytest.mark.parametrize(
     ('steps', 'cause'),
     [
-        ([], 'no Resize'),
+        ([dict(type='Pad', size_divisor=8), KEEP], 'has Resize'),
         ([KEEP, KEEP], 'has Resize'),
         ([dict(KEEP, backend='pillow')], "backend='pillow'"),
         ([KEEP, dict(type='RandomFlip', prob=1.0)], 'RandomFlip'),
-        ([dict(type='LoadImageFromFile', to_float32=True), KEEP], 'to_float32'),
+        ([dict(type='LoadImageFromFile', color_type='unchanged'), KEEP], 'unchanged'),
         ([KEEP, dict(type='Pad', size_divisor=8, padding_mode='edge')], 'edge'),
     ],
 )

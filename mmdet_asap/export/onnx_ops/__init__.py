@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 from onnx_ir.passes import common as passes
-from onnxscript import ir, optimizer
+from onnxscript import ir, optimizer, rewriter
+from onnxscript.rewriter.rules.common import fuse_batchnorm_into_conv_rule
 
 from ...ops import NeighborTable
+from .attention import deformable_attention
 from .heads import box_detections, dense_detections, rpn_proposals
 from .loops import HELPERS
 from .pooling import roi_align
@@ -33,6 +35,7 @@ def to_onnx(program: Any, tables: Sequence[NeighborTable], **options: Any) -> An
         ops.rpn_proposals.default: proposals,
         ops.dense_detections.default: dense_detections,
         ops.box_detections.default: box_detections,
+        ops.deformable_attention.default: deformable_attention,
         ops.roi_align.default: roi_align,
         torch.ops.aten.masked_fill.Scalar: _masked_fill,
     }
@@ -52,6 +55,8 @@ def to_onnx(program: Any, tables: Sequence[NeighborTable], **options: Any) -> An
     passes.InlinePass()(exported.model)
     exported.model.functions.clear()
     optimizer.fold_constants(exported.model)
+    # Weights must be rounded to bf16 or int8 once, with their norms in them.
+    rewriter.rewrite(exported.model, [fuse_batchnorm_into_conv_rule])
     for step in (passes.RemoveUnusedNodesPass, passes.RemoveUnusedOpsetsPass, passes.NameFixPass):
         step()(exported.model)
     return exported

@@ -16,8 +16,8 @@ from mmdet_asap.measure.profiles import share_outside
 from mmdet_asap.measure.report import Column, Report, Table, printable, progress
 from mmdet_asap.measure.scoring import shares
 from mmdet_asap.measure.subjects import COLUMNS, LAYERS, Inputs, measure
-from mmdet_asap.predict.exported import runtimes_for
 from mmdet_asap.predict.pictures import read_picture
+from mmdet_asap.predict.runtimes import runtimes_for
 
 _PROFILED = 2  # images
 _PEERS = {'onnxruntime': 'ONNX Runtime', 'openvino': 'OpenVINO'}
