@@ -5,6 +5,7 @@ P is the number of those weights, and h, w are the cells of the map that the net
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -71,7 +72,7 @@ def dynamic_maps(
     batch, channels, height, width = features.shape
     widths, level = settings.widths, settings.level
     counts = [a * b for a, b in zip((channels + 2, *widths), widths, strict=False)]
-    parts = kernels.split([*counts, *widths], 2)
+    parts = kernels.tensor_split(list(accumulate([*counts, *widths[:-1]])), 2)
     weights = [own.unflatten(2, (n, -1)) for own, n in zip(parts, widths, strict=False)]
     biases = [own[..., None] for own in parts[len(widths) :]]
 

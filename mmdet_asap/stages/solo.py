@@ -80,7 +80,9 @@ def solo_detections(
     is_kept = scores > _ABSENT
     if settings.final_threshold > 0:
         is_kept = is_kept & (decayed >= settings.final_threshold)
-    limit = scores.shape[1] if settings.limit is None else settings.limit
+    limit = settings.limit or scores.shape[1]
+    if can_read(scores):  # a graph keeps the limit, so that its sizes are fixed from here on
+        limit = min(limit, scores.shape[1])
     scores, order = F.pad(torch.where(is_kept, decayed, _ABSENT), (0, limit), value=_ABSENT).topk(
         limit
     )

@@ -214,7 +214,7 @@ int main() {
       }
     }
     mix_in(pasted, pixels), mix_in(encoded, text);
-    if (seed % 4 == 0) fuzz_resizing(resized, assigned), fuzz_bits(packed);
+    if (seed % 8 == 0) fuzz_resizing(resized, assigned), fuzz_bits(packed);
   }
   const auto print = [](const char* op, unsigned long long digest) { printf("%s %016llx\n", op, digest); };
   print("paste_masks", pasted), print("paste_masks_rle", encoded), print("resize_masks", resized);

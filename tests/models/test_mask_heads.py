@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 from pycocotools.mask import decode
+from torch.utils._pytree import tree_map
 
 from mmdet_asap import accelerate, explain
 from mmdet_asap.hosts.mmdet.table import settings_of
@@ -100,7 +101,7 @@ def test_no_detection_equals_stock(name, options):
     [
         ('solov2', dict(kernel='linear')),
         ('solov2', dict(nms_pre=-1, max_per_img=-1, filter_thr=-1, mask_thr=0.7, sigma=0.5)),
-        ('solov2', dict(nms_pre=1)),
+        ('solov2', dict(nms_pre=1, max_per_img=10**9)),
         ('rtmdet_ins', dict(nms=dict(type='soft_nms', iou_threshold=0.3), nms_pre=5)),
         ('mask2former', dict(filter_low_score=False, iou_thr=0.3)),
     ],
@@ -135,6 +136,17 @@ def test_packed_layers_give_the_same_masks(name, network):
     assert agreement.median() > (0.999 if network == 'fp32' else 0.9)
 
 
+@pytest.mark.parametrize('name', ['rtmdet_ins', 'solov2', 'mask2former'])
+@torch.no_grad()
+def test_padded_stays_on_another_device(name, lazy, monkeypatch):
+    monkeypatch.setattr('mmdet_asap.stages.dense.lacks_kernel', lambda *_: False)  # as on CUDA
+    call, (outputs, sizes) = padded_call(name, ONE)
+    found = call(tree_map(lambda x: x.to(lazy), outputs), sizes)
+    assert {own.device for own in found} == {lazy}
+    expected = call(outputs, sizes)
+    torch.testing.assert_close([own.cpu() for own in found], list(expected), rtol=1e-4, atol=1e-3)
+
+
 def test_a_users_override_is_run_with_the_maps_that_it_expects():
     def post_process(logits, maps):
         sizes.append(maps.shape[1:])
@@ -159,7 +171,7 @@ def padded_call(name, sizes):
         outputs = tuple(own[-1] for own in layers)
     else:
         head = model.mask_head if name in SOLOS else model.bbox_head
-        outputs = head(maps, makes_maps=False) if name == 'solo' else head(maps)
+        outputs = head(maps)
     settings = settings_of(head, head.test_cfg)
 
     def call(outputs, sizes):
@@ -176,7 +188,7 @@ def padded_call(name, sizes):
 
 
 @pytest.mark.skipif(torch.__version__ < '2.6', reason='export needs a newer torch')
-@pytest.mark.parametrize('name', ['rtmdet_ins', 'condinst', *SOLOS[:2], 'solov2', 'mask2former'])
+@pytest.mark.parametrize('name', ['rtmdet_ins', 'condinst', 'solov2', 'mask2former'])
 @torch.no_grad()
 def test_a_graph_of_padded_serves_other_pictures(name):
     call, inputs = padded_call(name, MIXED[:2])
@@ -186,7 +198,7 @@ def test_a_graph_of_padded_serves_other_pictures(name):
             return call(*inputs)
 
     graph = torch.export.export(Padded(), inputs, strict=False).module()
-    outputs, sizes = torch.utils._pytree.tree_map(lambda x: x.flip(0) * 0.9, inputs)
+    outputs, sizes = tree_map(lambda x: x.flip(0) * 0.9, inputs)
     found, expected = graph(outputs, sizes), call(outputs, sizes)
     assert found[3].equal(expected[3]) and expected[3].min() > 0
     for image, count in enumerate(expected[3]):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ...errors import Unsupported
 from ...layers.packing import has_hooks
 from ...layers.tensors import autocast, map_floats
+from ...ops.arguments import as_limit
 from ...stages import Detections, SOLOSettings, WholeMaskSettings, per_image, solo_detections
 from ...stages.results import rows_of
 from ..stage import check_skipped_module
@@ -34,7 +35,9 @@ class _SOLOMixin(MMDetMixin):
         number = partial(required, cfg)
         if (kernel := options_of(cfg).get('kernel')) not in ('gaussian', 'linear'):
             raise Unsupported(f"its kernel is {kernel!r}: set it to 'gaussian' or 'linear'.")
-        candidates, limit = (int(max(number(name), 0)) for name in ('nms_pre', 'max_per_img'))
+        candidates, limit = (
+            max(as_limit(key, number(key)), 0) for key in ('nms_pre', 'max_per_img')
+        )
         return SOLOSettings(
             WholeMaskSettings(number('mask_thr'), getattr(self, 'mask_stride', 4)),
             min_areas=tuple(self.strides),
