@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from mmdet_asap.layers import tokens
 from mmdet_asap.layers.fp32 import is_unsound
 from mmdet_asap.layers.int8 import has_int8
 from tests.hosts.small_models import Calls, needs_bf16
-from tests.models.transformers import batch, small
+from tests.models.transformers import batch, predict, small
 
 pytestmark = pytest.mark.skipif(is_unsound(torch.device('cpu')), reason='network is off')
 needs_int8 = pytest.mark.skipif(not has_int8('cpu'), reason='this CPU has no int8')
@@ -118,6 +119,21 @@ def test_swin_is_near_stock(size, network):
     assert calls.inputs('scaled_dot_product') and not calls.inputs('roll')
     for own, expected in zip(found, stock(pictures), strict=True):
         assert_near(own, expected, network)
+
+
+@pytest.mark.parametrize('name', ['deformable', 'mask2former'])
+def test_the_backbone_hands_its_maps_on_as_they_are_but_for_a_hook(name):
+    model, seen = accelerate(small(name), network='fp32'), []
+    with Calls() as calls:
+        predict(model, MIXED[0])
+    maps = calls.inputs('_convolution_pointwise.')[1:]  # all but the picture
+    assert maps and all(own.stride(1) == 1 for own in maps)
+    reader = model.panoptic_head if name == 'mask2former' else model.neck
+    reader.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))
+    with warnings.catch_warnings():
+        warnings.simplefilter('ignore')
+        predict(model, MIXED[0])
+    assert seen and all(own.is_contiguous() for own in seen)
 
 
 def test_a_fused_relu_hides_no_nan():

@@ -48,7 +48,10 @@ _PLAIN_HEADS = (
 )
 _IN_FP32 = 'fc_cls', 'fc_reg', 'reg_ffn', 'retina_reg', 'conv_logits'
 _HEADS = BaseDenseHead, BaseMaskHead, models.BBoxHead, models.FCNMaskHead, models.BaseRoIHead
-_DETECTORS = models.SingleStageDetector, models.TwoStageDetector, models.RPN, DetectionTransformer
+_DETECTORS = (
+    *(models.SingleStageDetector, models.TwoStageDetector, models.RPN),
+    *(DetectionTransformer, models.MaskFormer),
+)
 _PASS_MAPS = (
     *('predict', 'extract_feat'),
     *('predict_bbox', 'predict_mask', '_bbox_forward', '_mask_forward', '_refine_roi'),
@@ -260,6 +263,10 @@ def _raw_outputs(detector: Any) -> RawOutputs:
         return {}
     if not all(runs_library_code(part, 'forward') for part in trunk):
         return {}
+    head = heads.get('panoptic_head')
+    if isinstance(head, PackedLayers) and isinstance(head, MaskFormerDecoderMixin):
+        is_only_reader = runs_library_code(head, 'forward', 'predict')
+        return dict.fromkeys(trunk if is_only_reader else trunk[:-1], 'bf16')
     roi_head, weight = getattr(detector, 'roi_head', None), weight_of(trunk[-1])
     if roi_head is None or _predicts_as(roi_head, models.StandardRoIHead, models.CascadeRoIHead):
         if all(_takes_any_map(head, weight) for head in heads.values()):
