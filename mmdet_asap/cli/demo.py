@@ -17,8 +17,8 @@ _PICTURED = 'Cascade R-CNN'
 _NOTES = """\
 Times are medians in ms of {images} generated scenes, on one CPU thread.
 The accelerated two-stage detectors use ASAP-NMS at gamma {gamma:g}.
-Full-size layers also gain from network='fp32', 'bf16' or 'int8'. To see yours:
-mmdet-asap benchmark fps CONFIG --compare
+Full-size layers also gain from network='fp32', 'bf16' or 'int8'. To tune yours:
+mmdet-asap tune CONFIG CHECKPOINT --data-root DIR
 """
 
 

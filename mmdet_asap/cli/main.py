@@ -19,6 +19,7 @@ _COMMANDS = {
     'train': 'train a detector',
     'explain': 'show what is accelerated in a model, and why not more',
     'export': 'write a detector as one .pt2 or .onnx file',
+    'tune': "find a detector's fastest config and file on this machine",
     'benchmark': 'measure speed and accuracy against stock',
     'kernels': 'check and time the CUDA kernels, and write a report',
     'rescore': 'train or apply a contextual rescorer',
@@ -39,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     command = parser.parse_args(argv[:1]).command
     # mmengine sets this off at every `mmdet::` config, and a user can do nothing about it.
     warnings.filterwarnings('ignore', 'pkg_resources is deprecated')
+    warnings.filterwarnings('ignore', '.?torch.(cuda.amp.autocast|meshgrid)')  # mmdet's own calls
     logging.raiseExceptions = False  # On a full disk, each line of a log would add a traceback.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors='backslashreplace')  # for names that a locale lacks

@@ -74,7 +74,7 @@ def add_flag(
     kind: Any,
     default: Any,
     text: str,
-    metavar: str = 'N',
+    metavar: Any = 'N',
     **more: Any,
 ) -> None:
     """Adds a flag whose help ends with its default."""

@@ -96,15 +96,19 @@ def uses_autocast(cfg: Config) -> bool:
     return bool((cfg.get('test_cfg') or {}).get('fp16'))
 
 
+def accelerated_type(model: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that make a config's model an accelerated one. None, if it is."""
+    if kind_of(model, key := type_key(model)) == 'accelerated':
+        return {}
+    return {key: 'mmdet_asap.accelerated', 'base_type': model[key]}
+
+
 def config_lines(cfg: Config, options: dict[str, Any], **sections: Any) -> str:
     """Python that accelerates the config's model with these options of `accelerated`.
 
     Without `sections`, which are merged into the model's, it may also end the config's own file.
     """
-    model, key = cfg.model, type_key(cfg.model)
-    keys: dict[str, Any] = {}
-    if kind_of(model, key) != 'accelerated':
-        keys = {key: 'mmdet_asap.accelerated', 'base_type': model[key]}
+    model, keys = cfg.model, accelerated_type(cfg.model)
     # None needs saying only where it undoes the config's own value.
     keys.update({k: v for k, v in options.items() if v is not None or model.get(k) is not None})
     lines = []
@@ -114,20 +118,21 @@ def config_lines(cfg: Config, options: dict[str, Any], **sections: Any) -> str:
         for hook, option in stale:
             hook[option] = None
         if stale:
-            lines.append(f'{name} = {_source(hooks)}')
+            lines.append(f'{name} = {source(hooks)}')
     # A second `model = dict(...)` in one file would drop the first.
     earlier = [] if sections else ["locals().get('model', {})"]
-    arguments = [*earlier, *(f'{k}={_source(v)}' for k, v in {**keys, **sections}.items())]
+    arguments = [*earlier, *(f'{k}={source(v)}' for k, v in {**keys, **sections}.items())]
     return '\n'.join([*lines, f'model = dict({", ".join(arguments)})'])
 
 
-def _source(value: Any) -> str:
+def source(value: Any) -> str:
+    """A config's value as Python."""
     if isinstance(value, dict):
         if all(str(key).isidentifier() for key in value):
-            return f'dict({", ".join(f"{k}={_source(v)}" for k, v in value.items())})'
-        return f'{{{", ".join(f"{k!r}: {_source(v)}" for k, v in value.items())}}}'
+            return f'dict({", ".join(f"{k}={source(v)}" for k, v in value.items())})'
+        return f'{{{", ".join(f"{k!r}: {source(v)}" for k, v in value.items())}}}'
     if isinstance(value, list):
-        return f'[{", ".join(map(_source, value))}]'
+        return f'[{", ".join(map(source, value))}]'
     if callable(value):  # A registry finds a class by its import path.
         return repr(f'{value.__module__}.{value.__name__}')
     return repr(value)
