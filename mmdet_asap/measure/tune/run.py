@@ -31,7 +31,7 @@ from mmdet_asap.measure.subjects import Inputs
 from mmdet_asap.measure.tune.search import Candidate, Search, claim
 from mmdet_asap.measure.tune.settings import Setting, config_text
 from mmdet_asap.predict.metadata import KEY
-from mmdet_asap.predict.runtimes import installed_runtimes
+from mmdet_asap.predict.runtimes import installed_runtimes, runtimes_for
 
 _PROPOSALS, _GAMMAS = (500, 300, 100), (0.3, 0.5)
 _CALIBRATION = 32  # pictures, for an .onnx file in int8
@@ -134,7 +134,9 @@ class Tuner:
         """Saves a file at once if its detections are known to be good. Others wait their turn."""
         search, waiting = self.search, []
         for network, path in self._files(setting, yardstick.setting.network, folder):
-            own = setting._replace(network=network)
+            own, runtimes = setting._replace(network=network), installed_runtimes(path)
+            missing = sorted({*runtimes_for(path)} - {*runtimes})
+            self.notes += [f'`pip install {name}` adds a runtime to try.' for name in missing]
             rivals = [
                 Candidate(
                     f'{path.suffix} on {runtime}, {own.name}',
@@ -143,7 +145,7 @@ class Tuner:
                     str(path),
                     runtime=runtime,
                 )
-                for runtime in installed_runtimes(path)
+                for runtime in runtimes
                 if (runtime, network) != ('onnxruntime', 'bf16')  # It would run that in fp32.
             ]
             rivals = search.time(yardstick, rivals) if rivals else []
