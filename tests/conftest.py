@@ -9,6 +9,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -41,6 +42,15 @@ def _quick_config_bases():
         from mmengine import Config
 
         Config._get_cfg_path = staticmethod(functools.cache(Config._get_cfg_path))
+
+
+@pytest.fixture(scope='session', autouse=True)
+def _quick_data_sets():
+    """mmengine collects all garbage for each data set, which takes a third of a short run."""
+    if find_spec('mmdet'):
+        from mmengine.dataset import base_dataset
+
+        base_dataset.gc = SimpleNamespace(collect=lambda: 0)
 
 
 @pytest.fixture
