@@ -35,8 +35,9 @@ from mmdet_asap.predict.runtimes import installed_runtimes, runtimes_for
 
 _PROPOSALS, _GAMMAS = (500, 300, 100), (0.3, 0.5)
 _CALIBRATION = 32  # pictures, for an .onnx file in int8
-# The share of the time budget by which each round ends. A round that ends early leaves its time.
-_ENDS = dict(network=0.5, proposals=0.65, gamma=0.68, scale=0.78, export=0.85, file=1.0)
+# Each round's part of the time budget. One that ends early leaves its time to the next.
+_WEIGHTS = dict(network=50, proposals=15, gamma=3, scale=15, file=30)
+_LAST_EXPORT = 0.85  # of the time budget, which leaves time to score the files
 _HEADER = '# Written by `mmdet-asap tune`, whose next run in this folder replaces it.'
 _COLUMNS = (
     Column('setting', 'Setting'),
@@ -99,20 +100,24 @@ class Tuner:
         search.begin(stock, self._in_place(Setting()), exact)
         self._save_config(best := search.reference)
         rounds = dict(network=[step.network for step in steps[1:]], **self._variations())
+        rounds = {key: values for key, values in rounds.items() if values}
+        total = sum(map(_WEIGHTS.__getitem__, rounds)) + _WEIGHTS['file'] * bool(self.args.formats)
+        until = 0.0
         for key, values in rounds.items():
-            if values and search.spent() > _ENDS[key]:
+            until += _WEIGHTS[key] / total
+            if search.spent() > until:
                 self.notes.append(f'There was no time to vary the {key}. Give more --minutes.')
-            elif values:
-                rivals = [self._in_place(best.setting._replace(**{key: own})) for own in values]
-                group, shared = [best, *rivals], {} if key in ('proposals', 'gamma') else None
-                for own in group:
-                    own.shared = shared
-                best = search.pick(best, search.time(best, rivals), _ENDS[key]) or best
-                for own in group:
-                    own.shared = None
-                    if own not in (best, search.reference):
-                        own.close()
-                self._save_config(best)
+                continue
+            rivals = [self._in_place(best.setting._replace(**{key: own})) for own in values]
+            shared: dict[int, Any] | None = {} if key in ('proposals', 'gamma') else None
+            for own in (group := [best, *rivals]):
+                own.shared = shared
+            best = search.pick(best, search.time(best, rivals), until) or best
+            for own in group:
+                own.shared = None
+                if own not in (best, search.reference):
+                    own.close()
+            self._save_config(best)
         return best
 
     def _variations(self) -> dict[str, Sequence[Any]]:
@@ -151,10 +156,10 @@ class Tuner:
             rivals = search.time(yardstick, rivals) if rivals else []
             known = [rival for rival in rivals if search.inherits(rival)]
             waiting += [rival for rival in rivals if rival not in known]
-            self._save_file(search.pick(self.best_file, known, _ENDS['file']))
+            self._save_file(search.pick(self.best_file, known))
             for rival in rivals:
                 rival.close()
-        self._save_file(search.pick(self.best_file, waiting, _ENDS['file']))
+        self._save_file(search.pick(self.best_file, waiting))
 
     def _files(
         self, setting: Setting, likeliest: str | None, folder: Path
@@ -176,7 +181,7 @@ class Tuner:
             return
         works: dict[str, bool] = {}  # whether a format's first file could be written
         for network, suffix in forms:
-            if any(works.values()) and self.search.spent() > _ENDS['export']:
+            if any(works.values()) and self.search.spent() > _LAST_EXPORT:
                 self.notes.append('There was no time to try every file. Give more --minutes.')
                 return
             if works.get(suffix, True):

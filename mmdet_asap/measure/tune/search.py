@@ -152,7 +152,7 @@ class Search:
         return True
 
     def pick(
-        self, best: Candidate | None, rivals: Sequence[Candidate], until: float
+        self, best: Candidate | None, rivals: Sequence[Candidate], until: float = 1
     ) -> Candidate | None:
         """The fastest of the timed rivals that beats `best` and keeps the budget, or else `best`.
 
