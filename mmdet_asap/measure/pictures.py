@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from mmdet_asap.coco.annotations import AnnotationFile, check_size, has_listed_size
+from mmdet_asap.coco.annotations import AnnotationFile, check_size, has_listed_size, has_mask
 from mmdet_asap.coco.entries import Id, read_id
 from mmdet_asap.errors import InputError
 from mmdet_asap.measure.report import is_plot
@@ -70,10 +70,6 @@ def objects_of(image: Mapping[str, Any]) -> Objects:
         np.array([own['bbox'] for own in objects], np.float32).reshape(-1, 4),
         np.array([own['bbox_label'] for own in objects], np.int64),
         np.array([own.get('ignore_flag', 0) for own in objects], bool),
-        # pycocotools fails on a polygon of fewer than three points.
-        [
-            [part for part in own if len(part) >= 6] if isinstance(own, list) else own
-            for own in masks
-        ],
+        [mask if has_mask(dict(segmentation=mask), image) else None for mask in masks],
         (image.get('height', 0), image.get('width', 0)),
     )

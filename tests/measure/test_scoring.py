@@ -169,3 +169,12 @@ def test_without_labels_a_loss_is_the_share_of_confident_detections_without_a_pa
     )
     assert truth.loss(results([rows[:1]] * 50), reference).value == pytest.approx(100 / 3)
     assert truth.loss(results([rows[2:]]), results([rows[2:]])).margin > 100
+
+
+@pytest.mark.parametrize('odd', [[], [[]], [[1, 2, 3, 4]], [1, 2, 3], 'none', dict(counts=None)])
+def test_an_object_without_a_usable_mask_counts_for_boxes_alone(odd):
+    rows = np.array([[0, 0, 50, 50, 0.9, 0], [100, 0, 150, 50, 0.8, 0]])
+    masks = outline(rows[0, :4]), odd
+    objects = [dict(bbox=r[:4], bbox_label=0, mask=m) for r, m in zip(rows, masks, strict=True)]
+    scores = truth_of([objects]).average_precision({0: Detections(rows[:1], masks_in(rows[:1]))})
+    assert (round(scores['ap']), scores['mask_ap']) == (50, 100)

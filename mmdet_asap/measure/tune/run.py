@@ -69,6 +69,8 @@ def run(inputs: Inputs, report: Report, args: Namespace) -> None:
             for setting in dict.fromkeys([best.setting._replace(network=None), Setting()]):
                 if args.formats and not tuner.best_file:
                     tuner.tune_file(setting, best, folder)
+        if args.formats and not tuner.best_file:
+            tuner.notes.append('So no file was saved. Serve tuned.py.')
     finally:
         tuner.put_report()
 
