@@ -22,8 +22,8 @@ from .masks import Size, decode, place
 # docs/results.md has the mosaics on which these were chosen.
 _SAME_IOU = 0.6  # of two clipped boxes that show one object
 _EDGE = 0.02  # of a tile's side: a box this near its edge is cut
-# Factors on a score: for a cut box or one of the whole picture's, and for pieces joined to a whole
-_CUT_SCORE, _JOINED_SCORE = 0.6, 0.8
+_CUT_ODDS = 0.3  # factor on the odds of a cut box, or of one from the whole picture
+_JOINED_ODDS = 0.5  # the same for pieces that are joined to a whole
 _LARGE = 0.5  # of a tile's side: the whole picture's smaller boxes are left to the tiles
 
 _WHOLE_SIDE = 2048  # the most that the whole picture's view has
@@ -83,7 +83,7 @@ def merge(founds: Sequence[Found], windows: np.ndarray, tile: int) -> Found:
     reaches, edge = boxes * _OUTWARDS, _EDGE * tile  # A greater reach is further out, on any side.
     cuts = (windows[views] * _OUTWARDS - reaches < edge) & (windows[views] != windows[-1])
     is_piece = cuts.any(1)
-    lowered = np.where(is_piece | (views == len(founds) - 1), scores * _CUT_SCORE, scores)
+    lowered = np.where(is_piece | (views == len(founds) - 1), _lower(scores, _CUT_ODDS), scores)
     matches = _matches(founds, windows, scores)
 
     # The best box takes the one that matches it from each other view. If it is cut, it joins the
@@ -107,7 +107,7 @@ def merge(founds: Sequence[Found], windows: np.ndarray, tile: int) -> Found:
                 if goes_on or (is_piece[best] and is_piece[other]):
                     pieces[best].append(other)
         if len(pieces[best]) > 1 and not cut.any():
-            lowered[best] = scores[best] * _JOINED_SCORE
+            lowered[best] = _lower(scores[best], _JOINED_ODDS)
 
     kept = np.array(sorted(pieces, key=lambda best: -lowered[best]), np.intp)
     masks = None
@@ -116,6 +116,11 @@ def merge(founds: Sequence[Found], windows: np.ndarray, tile: int) -> Found:
         size = int(windows[-1, 3]), int(windows[-1, 2])
         masks = [place([(parts[i], windows[views[i]]) for i in pieces[k]], size) for k in kept]
     return Found((reaches[kept] * _OUTWARDS).astype(np.float32), lowered[kept], labels[kept], masks)
+
+
+def _lower(scores: np.ndarray, factor: float) -> np.ndarray:
+    """Scales the odds and not the score, which suits models that are sure of much, as DETR is."""
+    return scores * factor / (1 - (1 - factor) * np.minimum(scores, 1))
 
 
 def _matches(

@@ -55,15 +55,16 @@ def test_tiles_cover_the_picture_and_overlap(size, overlap):
 
 @pytest.mark.parametrize('has_boxes', [True, False])
 def test_each_object_is_found_once_and_whole(has_boxes):
+    joined = 4.5 / 5.5  # half the odds of 0.9
     # Tiles start at multiples of 80.
     objects = {
         (0, 0, 20, 30): 0.9,  # at the picture's edge, which cuts nothing
         (85, 85, 95, 95): 0.9,  # whole in four tiles
         (150, 20, 175, 40): 0.9,  # whole in one, and cut in the next
-        (230, 10, 270, 30): 0.72,  # cut in both
-        (230, 32, 270, 50): 0.72,
-        (230, 52, 270, 70): 0.72,  # of the same class as its neighbour but one
-        (30, 130, 400, 330): 0.72,  # over 15 tiles
+        (230, 10, 270, 30): joined,  # cut in both
+        (230, 32, 270, 50): joined,
+        (230, 52, 270, 70): joined,  # of the same class as its neighbour but one
+        (30, 130, 400, 330): joined,  # over 15 tiles
     }
     picture = picture_of(*objects)
     found = detect_in_tiles(Shapes(boxes=has_boxes), picture, TILE, 0.2, rle=False)
@@ -90,8 +91,8 @@ def test_a_piece_that_nothing_completes_is_lowered_and_meets_the_threshold_again
 
     picture = picture_of((0, 0, 9, 9), (50, 20, 150, 40))
     found = detect_in_tiles(FirstTileOnly(), picture, TILE, 0.2, rle=True)
-    assert found.scores == pytest.approx([0.9, 0.54])
-    found = detect_in_tiles(FirstTileOnly(final_score_thr=[0.6, 0]), picture, TILE, 0.2, rle=True)
+    assert found.scores == pytest.approx([0.9, 2.7 / 3.7])
+    found = detect_in_tiles(FirstTileOnly(final_score_thr=[0.8, 0]), picture, TILE, 0.2, rle=True)
     assert found.boxes.tolist() == [[0, 0, 9, 9]] and len(found.masks) == 1
 
 
