@@ -66,8 +66,8 @@ def _read_options(arguments: Sequence[Any]) -> tuple[_Options, NMSConfig]:
     own, numbers = len(_Options._fields) - 2, len(NMSConfig._fields) - 1
     # A graph leaves out the last arguments where they have their defaults.
     given = arguments[own + numbers :]
-    ious, *last = [*given, *_DEFAULTS[len(given) :]]
-    options, nms = (*arguments[:own], *last), (*arguments[own : own + numbers], tuple(ious))
+    last = [*given, *_DEFAULTS[len(given) :]]
+    options, nms = (*arguments[:own], *last[1:]), (*arguments[own : own + numbers], tuple(last[0]))
     return _Options._make(options), NMSConfig._make(nms)
 
 
