@@ -10,6 +10,7 @@ from .found import Found
 from .masks import crop
 
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
+_CAPTIONS = 0.08  # the share of a picture that they may cover
 
 
 def draw(picture: np.ndarray, found: Found, classes: Sequence[str], side: int) -> None:
@@ -19,15 +20,22 @@ def draw(picture: np.ndarray, found: Found, classes: Sequence[str], side: int) -
         box, pixels = crop(mask)
         tinted = picture[box] // 2 + np.array(_colour(label), np.uint8) // 2
         np.copyto(picture[box], tinted, where=pixels[:, :, None])
-    for row in np.argsort(found.scores):  # The best lie on top.
-        x1, y1, x2, y2 = found.boxes[row].clip(0, picture.shape[1::-1] * 2).astype(int).tolist()
-        colour = _colour(found.labels[row])
-        cv2.rectangle(picture, (x1, y1), (x2, y2), colour, line)
+    order = np.argsort(-found.scores, kind='stable')
+    boxes = found.boxes.clip(0, picture.shape[1::-1] * 2).astype(int).tolist()
+    for row in order[::-1]:  # The best lie on top.
+        cv2.rectangle(picture, boxes[row][:2], boxes[row][2:], _colour(found.labels[row]), line)
+    # The best get a caption, where it hides no other and the picture still shows.
+    covered, room = np.zeros(picture.shape[:2], bool), _CAPTIONS * picture[:, :, 0].size
+    for row in order:
         text = f'{classes[found.labels[row]]} {found.scores[row]:.2f}'
         (width, height), below = cv2.getTextSize(text, _FONT, font, 1)
-        left, bottom = max(min(x1, picture.shape[1] - width), 0), max(y1, height + below)
-        cv2.rectangle(picture, (left, bottom - height - below), (left + width, bottom), colour, -1)
-        cv2.putText(picture, text, (left, bottom - below), _FONT, font, (0, 0, 0), 1, cv2.LINE_AA)
+        left = max(min(boxes[row][0], picture.shape[1] - width), 0)
+        top = max(boxes[row][1] - height - below, 0)
+        caption = np.s_[top : top + height + below, left : left + width]
+        if room > 0 and not covered[caption].any():
+            covered[caption], picture[caption] = True, _colour(found.labels[row])
+            room -= covered[caption].size
+            cv2.putText(picture, text, (left, top + height), _FONT, font, (0, 0, 0), 1, cv2.LINE_AA)
 
 
 def _colour(label: int) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from pycocotools.coco import COCO
 
 from mmdet_asap import Detector
 from mmdet_asap.cli.main import main
+from mmdet_asap.predict.drawing import draw
 from mmdet_asap.predict.pictures import Video
 from tests.predict.models import assert_same, retinanet, scene, write_video
 from tests.runs import ROOT, full_disk, refusal, run
@@ -84,6 +85,12 @@ def test_a_folder(quick, capsys):
     changed = (cv2.imread('out/drawn/sub/a.PNG') != scene(2)).any(2)
     x1, y1, x2, y2 = retinanet()(scene(2)).boxes[0].astype(int)
     assert changed[y1:y2, x1].all() and changed[y1, x1:x2].all() and not changed.all()
+
+
+def test_captions_leave_a_crowded_picture_visible():
+    picture, found = scene(), retinanet()(scene())
+    draw(picture, found._replace(boxes=found.boxes[:, [0, 1, 0, 1]]), retinanet().classes, 256)
+    assert len(found.scores) > 30 and 0.05 < (picture != scene()).any(2).mean() < 0.15
 
 
 def test_nothing_found_and_nothing_drawn(quick):
