@@ -24,6 +24,7 @@ class WholeMaskSettings:
         crops: the padding is cut off before the resize. If not, it is cut off afterwards.
         scored: a mask gives its detection's box, and its mean sigmoid multiplies the score.
         aligned: as in `ops.Resizing`.
+        swaps_scales: without `crops`, the height is divided by the x scale, and the width by y.
     """
 
     threshold: float
@@ -31,6 +32,7 @@ class WholeMaskSettings:
     crops: bool = True
     scored: bool = False
     aligned: bool = False
+    swaps_scales: bool = False
 
     def resizing(
         self,
@@ -52,7 +54,8 @@ class WholeMaskSettings:
             upsampled = [side * self.stride for side in cells]
         cropped = _within(image_size, upsampled) if self.crops else upsampled
         resized = size = original_size or cropped
-        if original_size and not self.crops:  # RTMDet-Ins scales its height by x, its width by y
+        if original_size and not self.crops:
+            scale = scale if self.swaps_scales else scale[::-1]
             resized = [math.ceil(n * (1 / own)) for n, own in zip(cropped, scale, strict=True)]
             size = _within(original_size, resized)
         return Resizing(upsampled, cropped, resized, size, self.aligned)

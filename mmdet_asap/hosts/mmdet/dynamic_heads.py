@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import mmdet
 import torch
 from mmdet.models.dense_heads import CondInstBboxHead, CondInstMaskHead, RTMDetInsHead
 from mmdet.models.utils import aligned_bilinear
 from mmengine.structures import InstanceData
+from mmengine.utils import digit_version
 from torch import Tensor
 
 from ...layers.tensors import autocast
@@ -36,6 +38,9 @@ from .settings import (
     required,
     scales_of,
 )
+
+# A slip in RTMDet-Ins, which can cost its masks a row or a column. OneDL's fork mended it.
+_SWAPS_SCALES = digit_version(mmdet.__version__)[:2] < (3, 4)
 
 
 @dataclass(frozen=True)
@@ -77,10 +82,11 @@ class RTMDetInsMixin(MMDetMixin):
         dense = _dense_settings(self, cfg)
         p = check_threshold('mask_thr_binary', options_of(cfg).get('mask_thr_binary', 0.5))
         logit = math.log(p / (1 - p)) if 0 < p < 1 else math.copysign(math.inf, p - 0.5)
+        stride = self.prior_generator.strides[0][0]
         return RTMDetInsSettings(
             **vars(dense),
             networks=DynamicSettings(dense.levels[0], tuple(self.bias_nums), reach=8),
-            masks=WholeMaskSettings(logit, self.prior_generator.strides[0][0], crops=False),
+            masks=WholeMaskSettings(logit, stride, crops=False, swaps_scales=_SWAPS_SCALES),
         )
 
     def predict_by_feat(
