@@ -58,8 +58,7 @@ def main(argv: Sequence[str]) -> None:
             stack.callback(drawn.close)
 
         def write(key: Any, picture: Any, found: Any) -> None:
-            found = found.with_mask_boxes()
-            found = found if score_thr is None else found.above(score_thr)
+            found = found.with_mask_boxes().above(score_thr)
             name, (height, width) = (
                 f'{source.name}#{key}' if video else names[key],
                 picture.shape[:2],
@@ -83,7 +82,7 @@ def main(argv: Sequence[str]) -> None:
             f'Saved {coco.path}' + (f', and the drawings in {out / "drawn"}.' if drawn else '.')
         )
     if skipped:
-        raise InputError(f'{len(skipped)} of the files could not be read. Each is named above.')
+        raise InputError(f'Skipped {len(skipped)} of the inputs. Each is named above.')
 
 
 def _run(results: Iterable[Any], write: Callable[..., None], total: int) -> float:

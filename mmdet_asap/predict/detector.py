@@ -11,8 +11,8 @@ import numpy as np
 from ..errors import InputError
 from ..files import StrPath
 from .exported import open_file
-from .found import Backend, Found, size_of
-from .pictures import OnError, read_picture
+from .found import Backend, Found, PictureError, size_of
+from .pictures import OnError, read_picture, report
 from .runtimes import RUNTIMES
 from .sources import is_path, read_ahead
 from .tiles import detect_in_tiles
@@ -63,7 +63,7 @@ class Detector:
         if not (isinstance(overlap, int | float) and 0.05 <= overlap <= 0.5):
             raise InputError(f'overlap is {overlap!r}: give a share of the tile, 0.05 to 0.5.')
         self.tile, self.overlap = tile, overlap
-        self.masks, self.threads, self._file = masks, threads, None
+        self.masks, self.threads, self._file = masks, threads and int(threads), None
         self.backend: Backend
         if is_exported(source):
             _refuse('an exported file', checkpoint=checkpoint, network=network)
@@ -113,11 +113,16 @@ class Detector:
         Args:
             source: the path of a picture, a folder or a video, or an iterable of pictures or
                 paths. A name is a file's path, or else the picture's place.
-            on_error: is called with the InputError of a file that cannot be read, and the stream
-                goes on. By default the error is raised.
+            on_error: is called with the InputError of a picture that cannot be read or run, and the
+                stream goes on. By default the error is raised.
         """
         for name, picture in read_ahead(source, on_error):
-            yield name, picture, self._detect([picture])[0]
+            try:
+                (found,) = self._detect([picture])
+            except PictureError as error:
+                report(PictureError(f'Picture {name}: {error}'), on_error)
+            else:
+                yield name, picture, found
 
     def _detect(self, pictures: Sequence[Any]) -> list[Found]:
         arrays = [read_picture(own) if is_path(own) else own for own in pictures]

@@ -1,12 +1,16 @@
 """What a detector takes and gives, and the back end that `Detector` runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ..errors import InputError
+
+
+class PictureError(InputError):
+    """One picture cannot be run, and others may."""
 
 
 class Found(NamedTuple):
@@ -17,8 +21,12 @@ class Found(NamedTuple):
     labels: np.ndarray  # (K,) places in the detector's `classes`
     masks: Any  # (K, height, width) bool or a list of COCO's RLE dicts. None: the model has none.
 
-    def above(self, score_thr: float | Sequence[float]) -> 'Found':
-        """Those whose scores exceed one threshold, or the one of their label."""
+    def above(self, score_thr: float | Sequence[float] | None) -> 'Found':
+        """Those whose scores exceed one threshold, or their label's in a list. None keeps all."""
+        if score_thr is None:
+            return self
+        if isinstance(score_thr, Mapping | str):
+            raise InputError('Give one threshold, or a list in the order of detector.classes.')
         limits = np.asarray(score_thr, np.float32)
         return self.rows(self.scores > (limits[self.labels] if limits.ndim else limits))
 
@@ -62,4 +70,6 @@ def size_of(picture: Any) -> tuple[int, int]:
         got = f'{picture.dtype} of shape {list(picture.shape)}'
     else:
         return picture.shape[0], picture.shape[1]
-    raise InputError(f'Got {got}: pass a (height, width, 3) uint8 array in BGR, or a list of them.')
+    raise PictureError(
+        f'Got {got}: pass a (height, width, 3) uint8 array in BGR, or a list of them.'
+    )

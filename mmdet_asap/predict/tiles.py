@@ -15,8 +15,7 @@ from itertools import product
 
 import numpy as np
 
-from ..errors import InputError
-from .found import Backend, Found
+from .found import Backend, Found, PictureError
 from .masks import Size, decode, place
 
 # docs/results.md has the mosaics on which these were chosen.
@@ -41,7 +40,7 @@ def tile_windows(size: Size, tile: int, overlap: float) -> np.ndarray:
 
     rows, columns = map(spans, size)
     if len(rows) * len(columns) > _MOST_TILES:
-        raise InputError(
+        raise PictureError(
             f'{size[1]} x {size[0]} pixels make more than {_MOST_TILES:,} tiles of {tile}. Give a '
             'larger tile.'
         )
@@ -58,12 +57,14 @@ def detect_in_tiles(
         return backend([picture], rle)[0]
     step = math.ceil(max(size) / _WHOLE_SIDE)
     windows = np.array([*tiles, (0, 0, width, height)])
-    views = [*(picture[y1:y2, x1:x2] for x1, y1, x2, y2 in tiles), picture[::step, ::step]]
     # One at a time, since a batch takes more memory and on a CPU no less time.
-    founds = [_detect(backend, *pair) for pair in zip(views, windows, strict=True)]
-    found = merge(founds, windows, tile)
-    if backend.final_score_thr is not None:  # which a lowered score may now miss
-        found = found.above(backend.final_score_thr)
+    founds = [_detect(backend, picture[w[1] : w[3], w[0] : w[2]], w) for w in tiles]
+    try:
+        founds.append(_detect(backend, picture[::step, ::step], windows[-1]))
+    except PictureError:  # A long strip is left to its tiles.
+        founds.append(founds[0].above(math.inf))
+    # A lowered score may now miss the model's threshold.
+    found = merge(founds, windows, tile).above(backend.final_score_thr)
     return found if rle or found.masks is None else found._replace(masks=decode(found.masks, size))
 
 

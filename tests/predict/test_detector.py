@@ -128,6 +128,22 @@ def test_a_stream_is_lazy_and_keeps_nothing():
     assert [own() is None for own in made] == [True, True, True, False]
 
 
+def test_a_thin_picture_is_skipped_or_run_in_tiles():
+    strip, errors = np.tile(scene()[90:92], (1, 2, 1)), []
+    assert [name for name, *_ in retinanet().stream([strip, scene()], errors.append)] == [1]
+    assert str(*errors).startswith('Picture 0: 512 x 2 pixels are over 200 times')
+    assert Detector(retinanet().backend.model, tile=256)(strip).boxes.shape[1] == 4
+
+
+def test_thresholds_on_a_result():
+    found = retinanet()(scene())
+    assert_same(found.above(None), found)
+    assert found.above(0.5).scores.tolist() == [score for score in found.scores if score > 0.5]
+    assert set(found.above([1, 0, 1, 1, 1]).labels) == {1}
+    with pytest.raises(InputError, match='order of detector.classes'):
+        found.above({'cross': 0.5})
+
+
 def test_threads_share_it_and_it_pickles():
     detector, pictures = retinanet(), [scene(number) for number in range(4)]
     alone = detector(pictures)

@@ -13,10 +13,12 @@ from ...errors import InputError
 from ...hosts import unwrapped
 from ...hosts.final_scores import is_scored, without_wrappers
 from ...hosts.rle import as_rle, rle_masks
-from ..found import Found, size_of
+from ..found import Found, PictureError, size_of
 from ..masks import fit_masks
 
 Prediction = tuple[Tensor, Tensor, Tensor, Any]  # boxes, scores, labels, and masks or None
+
+_THINNEST = 200  # The hosts' resizing rounds a much thinner picture's side to 0.
 
 
 class LiveModel(ABC):
@@ -54,6 +56,11 @@ class LiveModel(ABC):
 
     def _detect(self, picture: np.ndarray, rle: bool) -> Found:
         size = size_of(picture)
+        if max(size) > _THINNEST * min(size):
+            raise PictureError(
+                f'{size[1]} x {size[0]} pixels are over {_THINNEST} times as long as wide. Cut the '
+                'picture into tiles, or leave it out.'
+            )
         boxes, scores, labels, masks = self.predict(picture)
         if masks is not None:
             masks = fit_masks(as_rle(masks) if rle else _pixels(masks), size)
