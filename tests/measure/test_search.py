@@ -24,8 +24,8 @@ def world(monkeypatch):
     monkeypatch.setattr(timing, 'clock', lambda _: now[0])
 
     class MadeUp(Candidate):
-        def __init__(self, network, seconds, misses=lambda index: 0):
-            super().__init__(str(network), Setting(network), world.config, None)
+        def __init__(self, network, seconds, misses=lambda index: 0, proposals=None):
+            super().__init__(str(network), Setting(network, proposals), world.config, None)
             self.seconds, self.misses = seconds, misses
 
         def load(self, index):
@@ -66,6 +66,13 @@ def test_the_fastest_that_keeps_the_budget_wins_and_the_others_stop_early(world)
     assert (bad.verdict, bad.loss.value) == ('loses too much', pytest.approx(25, abs=1))
     assert slow.loss is None and fair.loss is None
     assert not set(search.confirming) & {*bad.results, *fair.results, *slow.results}
+
+
+def test_after_a_failure_only_milder_settings_are_scored(world):
+    world()
+    same, bad = (lambda _: 0), (lambda _: 1)
+    best = world.pick(('a', 0.3, same, 500), ('b', 0.2, bad, 300), ('c', 0.2, same, 100))
+    assert best.name == 'a' and world.rivals[2].loss is None
 
 
 def test_a_loss_that_only_fresh_pictures_show_is_caught(world):

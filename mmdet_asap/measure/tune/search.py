@@ -169,6 +169,9 @@ class Search:
             if own.holds:
                 return own
             own.close()
+            for other in [other for other in left if other.setting.is_beyond(own.setting)]:
+                left.remove(other)
+                other.verdict = 'goes further than one that failed'
         return best
 
     def inherits(self, own: Candidate) -> bool:

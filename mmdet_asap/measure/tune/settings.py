@@ -31,6 +31,15 @@ class Setting(NamedTuple):
         """Two settings give the same detections, but for rounding, if this is the same."""
         return self._replace(network=None) if self.network == 'fp32' else self
 
+    def is_beyond(self, other: 'Setting') -> bool:
+        """Whether it has fewer proposals, a higher gamma or a smaller input than `other`."""
+        pairs = (
+            (self.proposals, other.proposals),
+            (other.gamma, self.gamma),
+            (self.scale, other.scale),
+        )
+        return any(low and high and low < high for low, high in pairs)
+
     def apply(self, cfg: Config) -> Config:
         """A copy with this setting, and with none of the config's own approximations."""
         cfg = configs.with_exact_nms(configs.without(cfg, 'network'))
