@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from mmdet.models import DETRHead
+from mmdet.models import DETRHead, SOLOV2Head
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmdet.structures import DetDataSample
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..predict.exported import ExportedDetector
 from ..predict.found import Found
+from ..predict.masks import fit_masks
 from ..predict.metadata import HEAD_OUTPUT, brief
 from ..predict.pt2 import call
 from ..predict.resizing import ResizeRule, resize
@@ -20,9 +21,12 @@ from .writing import on_head_outputs
 # What rounding may change: shares of a map's range, a picture's longer side, 1, and a mask's area.
 _MAP_ERROR, _BOX_ERROR, _SCORE_ERROR, _MASK_ERROR = 1e-3, 2e-4, 1e-3, 0.01
 _LEAST_SAME = 0.99  # of the detections. Among thousands, some IoU always lies on its threshold.
+# Mask2Former's attention and boxes follow thresholded masks, whose pixels rounding can tip.
+_LEAST_SAME_IF_SCORED = 0.9
 _UPRIGHT_SIZES = (450, 170), (900, 340), (225, 85)  # one batch, unlike the traced one
 _NOISE_LEVELS = 1, 2, 4  # one for each attempt
 _RANKING_NOISE = 1000
+_SOLO_CANDIDATES = 20  # on each level
 
 
 def rows_of(found: Found) -> np.ndarray:
@@ -36,7 +40,8 @@ def find_difference(model: Any, detector: ExportedDetector, picture: np.ndarray)
     They run on `picture`, and on a batch of another size on which both are made to find objects.
     Rounding can tip a near-tie, so detections must differ on three draws of noise to count.
     """
-    random = np.random.default_rng(0)
+    random, masks = np.random.default_rng(0), detector.metadata.whole_masks
+    least = _LEAST_SAME_IF_SCORED if masks and masks.scored else _LEAST_SAME
     batch = [resize(picture, size) for size in _UPRIGHT_SIZES[: detector.metadata.batch_size]]
     for pictures, force_objects in (([picture], False), (batch, True)):
         for level in _NOISE_LEVELS:
@@ -52,13 +57,13 @@ def find_difference(model: Any, detector: ExportedDetector, picture: np.ndarray)
             if not all(_is_close(raw[number], own) for number, own in noise.maps.items()):
                 return f"its raw maps differ from the model's, on a batch of {len(pictures)}"
             counts = [
-                count_same(detector.found(outputs, row, own.shape[:2]), expected[row], own)
+                _count_same(detector.found(outputs, row, own.shape[:2]), expected[row], own)
                 for row, own in enumerate(noisy)
             ]
             total, same = np.sum(counts, axis=0)
-            if same >= _LEAST_SAME * total and (total or not force_objects):
+            if same >= least * total and (total or not force_objects):
                 break
-        if same < _LEAST_SAME * total:
+        if same < least * total:
             return f"{total - same} of {total} detections differ from the model's"
     return None
 
@@ -75,11 +80,11 @@ class _LogitNoise:
         self.offsets: list[np.ndarray] = []  # one for each of the heads' raw outputs
         self.maps: dict[int, np.ndarray] = {}  # those of the dense head or RPN, before the noise
 
-    def __call__(self, output: Tensor, head: Any, is_boxes: bool) -> Tensor:
+    def __call__(self, output: Tensor, head: Any, place: int) -> Tensor:
         if output.isnan().any():
             raise InputError(f"The model's {type(head).__name__} gives NaN. Check its weights.")
         ranks_queries = isinstance(head, nn.Linear)
-        if ranks_queries or isinstance(head, BaseDenseHead):
+        if ranks_queries or isinstance(head, BaseDenseHead | SOLOV2Head):
             self.maps[len(self.offsets)] = output.numpy()
         # All images or RoIs share an offset, since the file pads the RoIs and the model does not.
         # So do a decoder's layers, of which the model may score only the last.
@@ -87,9 +92,11 @@ class _LogitNoise:
         offset = np.zeros(rows.shape[1:], np.float32)
         if ranks_queries:  # If rounding swapped two of the chosen cells, every query would change.
             offset += _RANKING_NOISE * self.random.standard_normal(offset.shape, np.float32)
-        elif not is_boxes:
+        elif place != 1 or isinstance(head, SOLOV2Head):  # Other heads have their boxes there.
             offset += self.level * self.random.standard_normal(offset.shape, np.float32)
             offset -= rows.mean(0).numpy() if self.centre and len(rows) else 0
+            if place == 1 and self.centre:  # SOLOv2 makes a mask for each logit that passes.
+                offset -= 20 * (self.random.random(offset.shape) > _SOLO_CANDIDATES / offset.size)
         self.offsets.append(offset)
         return output + torch.from_numpy(offset)
 
@@ -107,7 +114,7 @@ def _run_with_offsets(
         outputs = _run_onnx(detector.path, inputs, named)
     else:
         outputs = _run_pt2(detector.runtime.module, inputs, named)  # type: ignore[attr-defined]
-    return outputs[: -len(named)], outputs[-len(named) :]
+    return outputs[: len(outputs) - len(named)], outputs[len(outputs) - len(named) :]
 
 
 def _run_pt2(module: Any, inputs: list[np.ndarray], offsets: dict[str, np.ndarray]) -> list[Any]:
@@ -160,7 +167,10 @@ def predict(model: Any, rule: ResizeRule, pictures: list[np.ndarray]) -> list[Fo
     for sample in samples:
         sample.set_metainfo(dict(batch_input_shape=pixels.shape[:2]))
     results = [own.pred_instances.numpy() for own in model(inputs, samples, mode='predict')]
-    return [Found(own.bboxes, own.scores, own.labels, own.get('masks')) for own in results]
+    return [
+        Found(own.bboxes, own.scores, own.labels, fit_masks(own.masks, picture.shape[:2]) if 'masks' in own else None)
+        for own, picture in zip(results, pictures, strict=True)
+    ]
 
 
 def _is_close(maps: np.ndarray, expected: np.ndarray) -> bool:
@@ -170,7 +180,7 @@ def _is_close(maps: np.ndarray, expected: np.ndarray) -> bool:
     return np.allclose(maps, expected, rtol=1e-4, atol=tolerance + 1e-6)
 
 
-def count_same(found: Found, expected: Found, picture: np.ndarray) -> tuple[int, int]:
+def _count_same(found: Found, expected: Found, picture: np.ndarray) -> tuple[int, int]:
     """The length of the longer result, and how many detections the two share, in any order."""
     tolerances = [_BOX_ERROR * max(picture.shape[:2])] * 4 + [_SCORE_ERROR, 0]
     others, is_free = rows_of(expected), np.ones(len(expected.scores), bool)

@@ -6,6 +6,7 @@ from typing import Any
 
 from mmdet import models
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
+from mmdet.models.dense_heads.base_mask_head import BaseMaskHead
 from torch import nn
 
 from ..errors import InputError, Unsupported
@@ -28,6 +29,8 @@ _DETECTORS: list[tuple[Any, ...]] = [
     (models.DINO, 'predict', 'pre_transformer', 'forward_decoder'),
     (models.DeformableDETR, 'predict', 'pre_transformer'),
     (models.DETR, 'predict', 'pre_transformer'),
+    (models.SOLOv2, 'predict'),
+    (models.Mask2Former, 'predict'),
 ]
 _QUERY_HEADS = models.DeformableDETRHead, models.ConditionalDETRHead, models.DETRHead
 _ROI_METHODS = 'predict', 'predict_bbox', 'predict_mask', '_bbox_forward', '_mask_forward'
@@ -85,11 +88,23 @@ def check_roi_head(head: nn.Module) -> None:
             stage_settings(part, None)
 
 
+def check_mask_decoder(model: Any) -> None:
+    with _refusing(model):
+        for part in (model, model.panoptic_head):
+            if not isinstance(part, StageMixin):
+                raise Unsupported("it runs MMDetection's own code. `mmdet-asap explain` says why.")
+            part.check_module(part)
+
+
 def stage_settings(part: Any, cfg: Any) -> Any:
     """Returns a part's stage settings. Raises InputError unless our op does all its work."""
     with _refusing(part):
         if isinstance(part, BaseDenseHead):
             _check_methods(part, BaseDenseHead, 'predict')
+        if isinstance(part, BaseMaskHead):
+            _check_methods(part, BaseMaskHead, 'predict')
+        if isinstance(part, models.MaskFormerFusionHead) and not cfg.get('instance_on'):
+            raise Unsupported('it gives no instances. Set instance_on=True in its test_cfg.')
         if isinstance(part, models.DETRHead):
             kind = next(own for own in _QUERY_HEADS if isinstance(part, own))
             _check_methods(part, kind, 'predict', 'predict_by_feat')

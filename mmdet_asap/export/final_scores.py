@@ -30,6 +30,9 @@ class PaddedFinalScores(nn.Module):
             )
         self.own_labels = torch.tensor(step.rescorer_labels())
 
+    def acts(self) -> bool:
+        return self.network is not None or self.sort or self.score_thr is not None
+
     def rescored(self, found: Detections, sizes: Tensor) -> Detections:
         """Gives the detections new scores. `sizes` are the original (B, 2) widths and heights."""
         assert self.network is not None

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from mmdet.models import CascadeRoIHead, DetectionTransformer, TwoStageDetector
+from mmdet.models import CascadeRoIHead, DetectionTransformer, Mask2Former, SOLOv2, TwoStageDetector
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ..hosts.mmdet.layers import LAYERS
 from ..stages import DeltaCoder, Detections
-from .coverage import check_detector, check_roi_head, stage_settings
+from .coverage import check_detector, check_mask_decoder, check_roi_head, stage_settings
 from .final_scores import PaddedFinalScores
 
 Maps = Sequence[Tensor]
@@ -28,6 +28,11 @@ class Graph(nn.Module):
         self.model = model
         self.heads = next(heads for kind, heads in _HEADS if isinstance(model, kind))(model)
         self.final_scores = PaddedFinalScores(model, self.heads.settings.limit)
+        if isinstance(self.heads, MaskQueries) and self.final_scores.acts():
+            raise InputError(
+                "Mask2Former's scores are finished with its masks, outside the graph, so a file "
+                'cannot hold a rescorer or final_score_thr. Leave them out.'
+            )
 
     def forward(
         self, images: Tensor, sizes: Tensor, scales: Tensor, original_sizes: Tensor | None = None
@@ -73,32 +78,47 @@ def _normalised(images: Tensor, padding: Tensor, preprocessor: Any) -> Tensor:
 
 
 class OneStage:
-    proposals = masks = None
+    """One head finds the detections, and perhaps a small map of the whole picture for each mask."""
+
+    proposals, name = None, 'bbox_head'
 
     def __init__(self, model: Any) -> None:
-        self.head = model.bbox_head
+        self.model, self.head = model, getattr(model, self.name)
         self.settings = stage_settings(self.head, self.head.test_cfg)
-        self.classes = self.head.num_classes
+        self.classes, self.masks = self.head.num_classes, getattr(self.settings, 'masks', None)
+
+    def outputs(self, maps: Maps, padding: Tensor) -> Any:
+        return self.head(maps)
 
     def detect(self, maps: Maps, sizes: Tensor, scales: Tensor, padding: Tensor) -> tuple:
-        found = self.head.padded(self.head(maps), sizes, self.settings, scales)
-        return (_padded_to(found, self.settings.limit),)
+        found = self.head.padded(self.outputs(maps, padding), sizes, self.settings, scales)
+        found, *masks = found if self.masks else [found]
+        found = _padded_to(found, self.settings.limit)
+        rows = found.scores.shape[1]
+        return found, *(pad(own, (0, 0, 0, 0, 0, rows - own.shape[1])) for own in masks)
 
 
 class Queries(OneStage):
-    """The DETR family. It can only run inside `traceable`, which takes the (B, H, W) padding."""
+    """The DETR family. It runs only inside `traceable`, which takes the (B, H, W) padding."""
+
+    def outputs(self, maps: Maps, padding: Tensor) -> Any:
+        return self.head(**self.model.forward_transformer(maps, padding))
+
+
+class SOLO(OneStage):
+    name = 'mask_head'
+
+
+class MaskQueries(OneStage):
+    name = 'panoptic_fusion_head'
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self.model = model
+        check_mask_decoder(model)
+        self.classes = self.head.num_things_classes
 
-    def detect(self, maps: Maps, sizes: Tensor, scales: Tensor, padding: Tensor) -> tuple:
-        outputs = self.head(**self.model.forward_transformer(maps, padding))
-        return (
-            _padded_to(
-                self.head.padded(outputs, sizes, self.settings, scales), self.settings.limit
-            ),
-        )
+    def outputs(self, maps: Maps, padding: Tensor) -> Any:
+        return self.model.panoptic_head.last_outputs(maps, None)
 
 
 class TwoStages:
@@ -168,6 +188,8 @@ class TwoStages:
 _HEADS: list[tuple[type, Any]] = [
     (TwoStageDetector, TwoStages),
     (DetectionTransformer, Queries),
+    (SOLOv2, SOLO),
+    (Mask2Former, MaskQueries),
     (nn.Module, OneStage),
 ]
 

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from onnx import numpy_helper
 
+from ..errors import InputError
 from ..predict.metadata import INPUTS, TAKES_PRECISION
 from ..predict.runtimes import stop_intel_telemetry
 
@@ -15,7 +17,6 @@ import nncf  # noqa: E402
 
 # Narrower layers, such as depthwise ones, wait for memory. They gain little and add most error.
 _LEAST_CHANNELS = 32
-_BETWEEN_LAYERS = 'Add', 'Relu', 'MaxPool', 'Reshape', 'Resize'  # through which bytes may flow
 
 
 def quantize(model: Any, files: Sequence[Any], inputs: Callable[[Any], list[np.ndarray]]) -> Any:
@@ -24,17 +25,21 @@ def quantize(model: Any, files: Sequence[Any], inputs: Callable[[Any], list[np.n
     `inputs(file)` gives the graph's inputs. Only one file's, and its maps, are held at a time.
     """
     shapes = {weight.name: weight.dims for weight in model.graph.initializer}
+    rectified = {node.input[0] for node in model.graph.node if node.op_type == 'Relu'}
 
     def is_quantised(node: Any) -> bool:
+        """Convolutions and hidden dense layers are. Shortcuts and attention would cost more AP."""
         if node.op_type == 'Conv':
             suits = node.input[1] in shapes and shapes[node.input[1]][1] >= _LEAST_CHANNELS
         else:
-            suits = node.op_type in ('Gemm', *_BETWEEN_LAYERS)
+            suits = node.op_type == 'Gemm' and node.output[0] in rectified
         return suits and node.name.startswith(TAKES_PRECISION)
 
     others = [node.name for node in model.graph.node if not is_quantised(node)]
+    if len(others) == len(model.graph.node):
+        raise InputError(f'int8 needs layers of {_LEAST_CHANNELS} channels or more. Use fp32.')
     nncf.set_log_level(logging.ERROR)
-    return nncf.quantize(
+    result = nncf.quantize(
         model,
         nncf.Dataset(files, lambda file: dict(zip(INPUTS, inputs(file), strict=False))),
         subset_size=len(files),
@@ -44,3 +49,15 @@ def quantize(model: Any, files: Sequence[Any], inputs: Callable[[Any], list[np.n
             overflow_fix=nncf.OverflowFix.DISABLE
         ),
     )
+    _make_maps_unsigned(result.graph)
+    return result
+
+
+def _make_maps_unsigned(graph: Any) -> None:
+    """Shifts signed maps by 128. With a zero point, the runtimes' int8 kernels take no others."""
+    names = {node.input[2] for node in graph.node if node.op_type == 'QuantizeLinear'}
+    for stored in graph.initializer:
+        if stored.name in names and stored.data_type == stored.INT8:
+            shifted = numpy_helper.to_array(stored).astype(np.int32) + 128
+            stored.CopyFrom(numpy_helper.from_array(shifted.astype(np.uint8), stored.name))
+    del graph.value_info[:]  # which holds the signed types

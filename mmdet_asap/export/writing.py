@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from mmdet.models import BBoxHead, DETRHead, FCNMaskHead
+from mmdet.models import BBoxHead, DETRHead, FCNMaskHead, SOLOV2Head
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from torch import Tensor, export, nn
 from torch.utils import _pytree as pytree
@@ -70,25 +70,25 @@ def size_advice(rule: ResizeRule) -> str:
 
 @contextmanager
 def on_head_outputs(model: nn.Module, visit: Callable[..., Tensor | None]) -> Iterator[None]:
-    """Calls `visit(tensor, head, is_boxes)` on each raw output of a head, as the model runs.
+    """Calls `visit(tensor, head, place)` on each raw output of a head, as the model runs.
 
-    A tensor that it returns replaces that output.
+    `place` is the output's among the head's. A tensor that it returns replaces that output.
     """
 
-    def visited(head: nn.Module, is_boxes: bool, tensor: Tensor) -> Tensor:
-        return tensor if (new := visit(tensor, head, is_boxes)) is None else new
+    def visited(head: nn.Module, place: int, tensor: Tensor) -> Tensor:
+        return tensor if (new := visit(tensor, head, place)) is None else new
 
     def hook(head: nn.Module, inputs: Any, outputs: Any) -> Any:
         if isinstance(outputs, Tensor):
-            return visited(head, False, outputs)
-        return tuple(  # the class logits, the box codes, and perhaps score factors
-            pytree.tree_map_only(Tensor, partial(visited, head, place == 1), output)
+            return visited(head, 0, outputs)
+        return tuple(
+            pytree.tree_map_only(Tensor, partial(visited, head, place), output)
             for place, output in enumerate(outputs)
         )
 
     with ExitStack() as hooks:
         for module in model.modules():
-            if isinstance(module, BaseDenseHead | BBoxHead | FCNMaskHead | DETRHead):
+            if isinstance(module, BaseDenseHead | BBoxHead | FCNMaskHead | DETRHead | SOLOV2Head):
                 hooks.enter_context(module.register_forward_hook(hook))
         if (ranker := query_ranker(model)) is not None:
             hooks.enter_context(ranker.register_forward_hook(hook))

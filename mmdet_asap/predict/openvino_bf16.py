@@ -11,11 +11,10 @@ from openvino import Type
 
 from .metadata import TAKES_PRECISION
 
-_PRODUCTS = {
-    *('Convolution', 'GroupConvolution', 'ConvolutionBackpropData', 'MatMul'),
-}
+_LEAST_CHANNELS = 32
+_PRODUCTS = {'Convolution', 'ConvolutionBackpropData', 'MatMul'}
 # These compute on all their inputs. The others below take a map, and then its sizes or limits.
-_ARITHMETIC = {'Add', 'Multiply', 'Concat', 'PRelu'}
+_ARITHMETIC = {'Add', 'Multiply', 'Concat', 'PRelu', 'GroupConvolution'}
 _ON_ONE_MAP = {
     *('Relu', 'Sigmoid', 'Swish', 'HSwish', 'Clamp', 'Gelu', 'MaxPool', 'AvgPool', 'Interpolate'),
     *('Reshape', 'Transpose', 'Split', 'VariadicSplit', 'Slice', 'ShapeOf'),
@@ -51,7 +50,9 @@ def convert_layers(model: Any) -> None:
         # As in torch, a sum with an fp32 map is in fp32. A bias is no map.
         follows = kind in _ARITHMETIC | _ON_ONE_MAP and any(map(is_lowered, sources))
         follows = follows and all(is_lowered(own) or _is_weight(own) for own in sources)
-        in_bf16 = node.get_name() in marked and (kind in _PRODUCTS or follows)
+        # Attention's products have no weights, and bf16 would round its logits too coarsely.
+        starts = kind in _PRODUCTS and _is_weight(node.input_value(1)) and not _is_narrow(node)
+        in_bf16 = node.get_name() in marked and (starts or follows)
         for place, port in enumerate(ports):
             wants_bf16 = (in_bf16 and place < len(maps)) or (kind == 'ShapeOf' and follows)
             if wants_bf16 != is_lowered(port.get_source_output()):
@@ -61,8 +62,14 @@ def convert_layers(model: Any) -> None:
     model.validate_nodes_and_infer_types()
 
 
+def _is_narrow(node: Any) -> bool:
+    """Tells whether this is one of a network's first few convolutions, which add most error."""
+    is_dense = node.get_type_name() == 'Convolution'
+    return is_dense and node.get_input_partial_shape(1)[1].get_min_length() < _LEAST_CHANNELS
+
+
 def _is_weight(source: Any) -> bool:
     node = source.get_node()
-    if node.get_type_name() in ('Reshape', 'Multiply', 'Broadcast'):
+    if node.get_type_name() in ('Reshape', 'Multiply', 'Broadcast', 'Transpose', 'Split', 'VariadicSplit', 'Slice'):
         return _is_weight(node.input_value(0))
     return bool(node.get_type_name() == 'Constant')

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -60,6 +61,13 @@ def open_session(path: str, runtime: str | None, threads: int | None) -> Runtime
         ) from None
 
 
+def sums_saturate() -> bool:
+    """Tells whether this is an x86 CPU without VNNI, on which fast sums of bytes overflow."""
+    path = Path('/proc/cpuinfo')
+    flags = set(path.read_text().split()) if path.exists() else set()
+    return 'sse2' in flags and not flags & {'avx512_vnni', 'avx_vnni'}
+
+
 def stop_intel_telemetry() -> None:
     """OpenVINO and NNCF report their use from their import on, unless this package is missing."""
     sys.modules.setdefault('openvino_telemetry', None)  # type: ignore[arg-type]
@@ -75,6 +83,8 @@ class ONNXRuntimeSession:
 
         onnxruntime.disable_telemetry_events()  # in case the program imported it before us
         options = options or onnxruntime.SessionOptions()
+        if metadata.network == 'int8' and sums_saturate():
+            options.add_session_config_entry('session.x64quantprecision', '1')
         options.intra_op_num_threads = threads or 0
         try:
             self.session = onnxruntime.InferenceSession(path, options, ['CPUExecutionProvider'])
@@ -117,6 +127,8 @@ class OpenVINOSession:
             'ENABLE_CPU_PINNING': False,
             'PERF_COUNT': profile,
         }
+        if metadata.network == 'int8' and sums_saturate():
+            settings['LP_TRANSFORMS_MODE'] = False  # It then computes on the rounded values in fp32.
         try:
             model = core.read_model(path)
             if uses_bf16:

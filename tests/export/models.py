@@ -20,10 +20,12 @@ from mmdet_asap.export.check import rows_of
 from mmdet_asap.measure.exported import build_exporter
 from mmdet_asap.measure.heads import detections_of
 from mmdet_asap.measure.nms.dense_heads import HEADS
+from mmdet_asap.predict.masks import fit_masks
 from mmdet_asap.predict.resizing import resize
 from mmdet_asap.rescoring.base import build_network
 from mmdet_asap.rescoring.rescorer import Rescorer
 from tests.hosts.small_models import config
+from tests.models import mask_models
 from tests.models.transformers import small_config
 
 STOCK = Path(mmdet.__file__).parent / '.mim/configs'
@@ -31,7 +33,9 @@ RUNTIMES = [
     pytest.param(name, marks=pytest.mark.skipif(not find_spec(name), reason=f'needs {name}'))
     for name in ('torch', 'onnxruntime', 'openvino')
 ]
-MODERN = 'detr', 'deformable', 'two_stage', 'dino', 'swin'
+TINY_RESNET = dict(type='ResNet', depth=18, base_channels=4, stem_channels=4)
+MASK_MODELS = dict(RTMDet='rtmdet_ins', SOLOv2='solov2', Mask2Former='mask2former')
+MODERN = 'detr', 'deformable', 'two_stage', 'dino', 'swin', *MASK_MODELS.values()
 RESCORERS = {
     'pairwise': dict(type='PairwiseRescorer'),
     'GRU': dict(type='ContextualRescorer', hidden_size=8, num_layers=2),
@@ -99,7 +103,7 @@ def dense(name):
 
 
 def modern(name):
-    """A small transformer, or Swin under a RetinaNet, with the demo's data."""
+    """A small transformer or mask model, or Swin under a RetinaNet, with the demo's data."""
     if name == 'swin':
         cfg = dense('RetinaNet')
         sizes = dict(embed_dims=16, depths=(2, 1), num_heads=(2, 1), strides=(8, 2))
@@ -107,7 +111,17 @@ def modern(name):
         cfg.model.neck.in_channels, cfg.model.data_preprocessor.pad_size_divisor = [16, 32], 1
         return cfg
     cfg = copy.deepcopy(config('retinanet'))
+    if name in mask_models.CONFIGS:
+        own, cfg.model.neck.start_level = mask_models.CONFIGS[name]
+        del cfg.model['bbox_head'], cfg.model['train_cfg'], cfg.model['test_cfg']
+        cfg.model.update(copy.deepcopy(own))
+        cfg.model.backbone = TINY_RESNET
+        cfg.model.neck.update(in_channels=[4, 8, 16, 32], out_channels=16, add_extra_convs=False, num_outs=5)
+        return cfg
     cfg.model = small_config(name)
+    if name == 'mask2former':  # as in its stock pipeline
+        cfg.test_dataloader.dataset.pipeline[0]['to_float32'] = True
+        cfg.model.test_cfg.update(instance_on=True, panoptic_on=False, max_per_image=12)
     return cfg
 
 
@@ -115,6 +129,9 @@ def exporter_of(cfg, size=None):
     """With the demo's weights where they fit, and lively ones elsewhere."""
     torch.manual_seed(0)
     exporter = build_exporter(cfg, size)
+    if cfg.model.type in MASK_MODELS:
+        exporter.graph.model.load_state_dict(mask_models.small(MASK_MODELS[cfg.model.type]).state_dict())
+        return exporter
     known = read_checkpoint(cfg.test_checkpoint)['state_dict']
     for key, weight in exporter.graph.model.state_dict().items():
         if key in known and known[key].shape == weight.shape:
@@ -148,7 +165,10 @@ def add_rescorer(cfg, kind, path):
 def predict(cfg, model, picture):
     """Through MMDetection's own pipeline."""
     steps = [s for s in cfg.test_dataloader.dataset.pipeline if 'Load' not in s['type']]
-    size = picture.shape[:2]
+    size, loader = picture.shape[:2], cfg.test_dataloader.dataset.pipeline[0]
+    if loader.get('color_type') == 'grayscale':
+        picture = cv2.cvtColor(picture, cv2.COLOR_BGR2GRAY)
+    picture = picture.astype('f') if loader.get('to_float32') else picture
     data = dict(img=np.ascontiguousarray(picture), img_id=0, img_path='', ori_shape=size)
     return model.test_step(pseudo_collate([Compose(steps)(data)]))[0].pred_instances
 
@@ -166,7 +186,7 @@ def assert_same(detector, cfg, model, pictures):
         errors = torch.cdist(*(torch.from_numpy(own) / units for own in (ours, theirs)), p=np.inf)
         assert errors.amin(0).max() < 1 and errors.amin(1).max() < 1
         if found.masks is not None:
-            masks = expected.masks[errors.argmin(1)].numpy()
+            masks = fit_masks(expected.masks[errors.argmin(1)].numpy(), picture.shape[:2])
             assert (found.masks != masks).sum((1, 2)).max() <= 1
             assert 0 < masks.sum() < masks.size
         total += len(ours)
