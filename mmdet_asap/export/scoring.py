@@ -10,6 +10,7 @@ from mmengine.model import BaseModel
 from mmengine.structures import InstanceData
 
 from ..errors import InputError
+from ..hosts.rle import wants_rle
 from ..predict.exported import ExportedDetector, open_file
 from ..predict.metadata import OUTSIDE
 
@@ -79,9 +80,10 @@ class ExportedFile(BaseModel):
                 f'Give the test set metainfo=dict(classes={own}).'
             )
         pictures = [mmcv.imread(sample.img_path) for sample in data_samples]
-        for sample, found in zip(data_samples, self.detector(pictures), strict=True):
+        for sample, found in zip(data_samples, self.detector(pictures, wants_rle()), strict=True):
             fields = zip(('bboxes', 'scores', 'labels', 'masks'), found, strict=True)
-            sample.pred_instances = InstanceData(
-                **{name: torch.from_numpy(rows) for name, rows in fields if rows is not None}
-            )
+            sample.pred_instances = results = InstanceData()
+            for name, rows in fields:
+                if rows is not None:
+                    results[name] = rows if isinstance(rows, list) else torch.from_numpy(rows)
         return data_samples

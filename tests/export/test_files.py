@@ -19,7 +19,10 @@ import mmdet_asap
 from mmdet_asap.cli.main import main
 from mmdet_asap.errors import InputError
 from mmdet_asap.export import graph
-from mmdet_asap.export.check import find_difference
+from mmdet_asap.export.check import find_difference, rows_of
+from mmdet_asap.export.writing import prefer_runtime
+from mmdet_asap.layers.bf16 import has_bf16
+from mmdet_asap.measure.agreement import shared_detections
 from mmdet_asap.export.scoring import ExportedFile, load_for_scoring
 from mmdet_asap.measure.exported import build_exporter
 from mmdet_asap.predict import metadata, runtimes
@@ -105,6 +108,80 @@ def test_a_rescorer_behind_padding_gets_the_original_size(padded, runtime):
         [192, 256]
     ]
     models.assert_same(detector, padded.cfg, padded.model, [*models.scenes(), BLANK])
+
+
+def near(found, expected):
+    """The share of the confident detections that have a partner in `found`."""
+    confident = rows_of(expected)[expected.scores >= np.median(expected.scores)]
+    return shared_detections(confident, rows_of(found)) / len(confident)
+
+
+@pytest.mark.skipif(not has_bf16('cpu'), reason='needs bf16')
+def test_a_pt2_in_bf16_runs_as_the_model_does_in_place(cascade):
+    cascade.exporter.write('bf16.pt2', 'bf16', cascade.pictures)
+    model = mmdet_asap.accelerate(copy.deepcopy(cascade.model), network='bf16')
+    model.cfg, scene, types = cascade.cfg, models.scenes()[0], []
+    for detector in map(mmdet_asap.Detector, ('bf16.pt2', model)):
+        with Calls() as calls:
+            found = detector(scene)
+        assert near(found, cascade.on('torch')(scene)) > 0.7
+        names = 'pointwise', 'roi_align', 'rpn_proposals', 'box_detections'
+        types.append([{own.dtype for own in calls.inputs(name)} for name in names])
+    assert types[0] == types[1] and types[0][1:] == [{torch.bfloat16}, *[{torch.float32}] * 2]
+
+
+def types_on_openvino(detector):
+    """The types in which its convolutions run, and the float types of its stages."""
+    convolutions, stages = set(), set()
+    for node in detector.backend.runtime.request.get_compiled_model().get_runtime_model().get_ops():
+        kind = node.get_rt_info()['layerType'].astype(str)
+        if kind == 'Convolution':
+            convolutions.add(node.get_input_element_type(0).get_type_name())
+        elif node.get_friendly_name().startswith(metadata.OUTSIDE) and kind != 'Reorder':
+            stages.update(own.get_element_type() for own in node.outputs())
+    return convolutions, {own.get_type_name() for own in stages if own.is_real()}
+
+
+@pytest.mark.skipif(not find_spec('openvino'), reason='needs openvino')
+def test_an_onnx_in_bf16_lowers_only_its_layers_and_only_on_openvino(padded, monkeypatch):
+    padded.exporter.write('bf16.onnx', 'bf16', padded.pictures)
+    scene = models.scenes()[0]
+    detector, expected = mmdet_asap.Detector('bf16.onnx'), padded.on('onnxruntime')(scene)
+    can = 'BF16' in runtimes.openvino_core().get_property('CPU', 'OPTIMIZATION_CAPABILITIES')
+    assert types_on_openvino(detector) == ({'f32', 'bf16'} if can else {'f32'}, {'f32'})
+    assert near(detector(scene), expected) > 0.8
+    monkeypatch.setattr(runtimes, 'find_spec', lambda name: name != 'openvino')
+    assert np.array_equal(mmdet_asap.Detector('bf16.onnx')(scene).boxes, expected.boxes)
+
+
+@pytest.mark.skipif(not (find_spec('nncf') and find_spec('openvino')), reason='needs both')
+def test_an_onnx_in_int8_is_a_standard_graph_whose_sums_never_saturate(padded, monkeypatch):
+    import onnx
+
+    padded.exporter.write('int8.onnx', 'int8', padded.pictures[:2])
+    assert sys.modules['openvino_telemetry'] is None
+    onnx.checker.check_model(model := onnx.load('int8.onnx'))
+    rounded = {node.output[0] for node in model.graph.node if node.op_type == 'DequantizeLinear'}
+    readers = {node.op_type for node in model.graph.node if node.input[:1] and node.input[0] in rounded}
+    assert 'Conv' in readers and {node.domain for node in model.graph.node} == {''}
+    assert os.path.getsize('int8.onnx') < 0.8 * padded.path('.onnx').stat().st_size
+    scene = models.scenes()[0]
+    expected = padded.on('onnxruntime')(scene)
+    for saturates in {runtimes.sums_saturate(), True}:
+        monkeypatch.setattr(runtimes, 'sums_saturate', lambda own=saturates: own)
+        detector = mmdet_asap.Detector('int8.onnx')
+        convolutions, stages = types_on_openvino(detector)
+        assert ('u8' in convolutions) != saturates and stages == {'f32'}
+        for own in (detector, mmdet_asap.Detector('int8.onnx', runtime='onnxruntime')):
+            assert near(own(scene), expected) > 0.7
+
+
+@pytest.mark.skipif(not find_spec('openvino'), reason='needs openvino')
+def test_a_file_names_its_runtime(padded):
+    (path := Path('model.onnx')).write_bytes(padded.path('.onnx').read_bytes())
+    assert mmdet_asap.Detector(path).backend.runtime.name == 'onnxruntime'
+    prefer_runtime(path, 'openvino')
+    assert mmdet_asap.Detector(path).backend.runtime.name == 'openvino'
 
 
 @each_runtime
@@ -405,6 +482,18 @@ def test_layers_that_fix_the_size_and_the_batch_get_advice_that_works(export_sma
 )
 def test_a_refusal_comes_before_the_checkpoint_is_opened(flags, cause, capsys):
     assert cause in refusal(capsys, 'export', DEMO, 'missing.pth', '--out', 'model.onnx', *flags)
+
+
+@pytest.mark.skipif(not find_spec('nncf'), reason='needs nncf')
+def test_int8_is_not_calibrated_on_the_demos_scenes(capsys):
+    config = mmdet_asap.config('fast_faster_rcnn_int8.py')  # whose own network is the default
+    assert 'Give --images' in refusal(capsys, 'export', config, 'missing.pth', '--out', 'm.onnx')
+
+
+def test_layers_that_fix_only_the_batch_give_a_file_for_one_image(export_small):
+    out = export_small(lambda images: images[: len(images)] / len(images) * len(images), '--out', 'm.pt2')
+    assert 'one image at any size' in out
+    assert len(mmdet_asap.Detector('m.pt2')(models.scenes())) == 4
 
 
 def test_exact_nms_replaces_a_method_that_onnx_lacks():

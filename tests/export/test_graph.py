@@ -8,11 +8,14 @@ from mmengine import Config
 
 from mmdet_asap.errors import InputError
 from mmdet_asap.export.traceable import traceable
+from mmdet_asap.export.writing import trace
+from mmdet_asap.hosts.rle import as_rle
+from mmdet_asap.predict.pt2 import call
 from mmdet_asap.measure.exported import build_exporter
 from mmdet_asap.measure.nms.dense_heads import HEADS
 from mmdet_asap.predict.exported import ExportedDetector
 from tests.export import models
-from tests.hosts.small_models import config
+from tests.hosts.small_models import Calls, config
 
 
 class Untraced:
@@ -45,6 +48,57 @@ def test_a_dense_head(name):
 @pytest.mark.parametrize('name', models.MODERN)
 def test_a_transformer_or_whole_masks(name):
     check(models.modern(name))
+
+
+@pytest.mark.parametrize('name', ['detr', 'two_stage'])
+def test_a_transformer_ignores_the_padding_of_a_picture(name):
+    cfg = models.modern(name)
+    cfg.model.data_preprocessor.pad_size_divisor = 96
+    check(cfg)
+
+
+@pytest.mark.skipif(torch.__version__ < '2.10', reason='export needs torch 2.10')
+def test_swin_and_deformable_attention_are_traced_for_any_size_and_batch():
+    cfg = models.modern('deformable')
+    cfg.model.update(backbone=None, num_feature_levels=2)
+    cfg.model.backbone = dict(models.modern('swin').model.backbone, strides=(16, 2), patch_size=16)
+    cfg.model.neck.update(in_channels=[16, 32], num_outs=2)
+    cfg.model.encoder.num_layers = cfg.model.decoder.num_layers = 1
+    cfg.model.encoder.layer_cfg.self_attn_cfg.num_levels = 2
+    cfg.model.decoder.layer_cfg.cross_attn_cfg.num_levels = 2
+    runtime = Untraced(cfg)
+    model, runtime.graph = runtime.graph.model, trace(runtime.graph, runtime.metadata).module()
+    runtime.run = lambda *inputs: call(runtime.graph, inputs)
+    with Calls() as calls:
+        ExportedDetector('', runtime)(models.scenes()[:1])
+    assert len(calls.inputs('deformable_attention')) == 2
+    models.assert_same(ExportedDetector('', runtime), cfg, model, models.scenes())
+
+
+def test_a_grey_model_behind_a_scale_factor():
+    cfg = copy.deepcopy(config('retinanet'))
+    cfg.model.backbone.in_channels, cfg.model.test_cfg.score_thr = 1, 0.001
+    cfg.model.data_preprocessor.update(mean=[120], std=[60], bgr_to_rgb=False)
+    steps = cfg.test_dataloader.dataset.pipeline
+    steps[0]['color_type'], steps[1] = 'grayscale', dict(type='Resize', scale_factor=0.8)
+    check(cfg)
+
+
+@pytest.mark.parametrize('name', models.MASK_MODELS.values())
+def test_whole_masks_as_rle(name):
+    detector, scene = ExportedDetector('', Untraced(models.modern(name))), models.scenes()[2]
+    (pixels,), (encoded,) = detector([scene]), detector([scene], rle=True)
+    assert pixels.masks.any() and encoded.masks == as_rle(torch.from_numpy(pixels.masks))
+
+
+def test_mask2former_needs_instances_and_no_final_step():
+    cfg = models.modern('mask2former')
+    cfg.default_hooks.asap = dict(type='mmdet_asap.ASAPHook', final_score_thr=0.3)
+    with pytest.raises(InputError, match='cannot hold a rescorer or final_score_thr'):
+        build_exporter(cfg)
+    cfg.model.test_cfg.instance_on = False
+    with pytest.raises(InputError, match='Set instance_on=True'):
+        build_exporter(cfg)
 
 
 @pytest.mark.parametrize('kind', models.RESCORERS)
