@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _COMPARED = {'fp32': 3, 'bf16': 20, 'int8': 20}  # pictures, by default
 _CALIBRATED = 64
+_MATCHED_MARGIN = 5  # percent
 _LARGEST_SIDE = 8192
 
 
@@ -39,7 +40,7 @@ def main(argv: Sequence[str]) -> None:
     from mmdet_asap.measure.configs import option
     from mmdet_asap.measure.exported import build_exporter, compare
     from mmdet_asap.measure.report import progress
-    from mmdet_asap.predict.metadata import KEY
+    from mmdet_asap.predict.metadata import KEY, brief
     from mmdet_asap.predict.pictures import read_picture
     from mmdet_asap.predict.runtimes import installed_runtimes, runtimes_for
 
@@ -61,14 +62,29 @@ def main(argv: Sequence[str]) -> None:
     progress('Tracing and checking the detector' + calibration * bool(pictures.calibrated))
     with exporter.writing(args.out, args.network, pictures.calibrated or pictures.compared) as new:
         progress(f'Comparing the file with the model on {pictures.origin}')
-        runtimes = installed_runtimes(new)
+        runtimes, fault = installed_runtimes(new), None
         runtimes = ['openvino'] if args.network == 'bf16' and 'openvino' in runtimes else runtimes
-        model, *results = compare(exporter, new, runtimes, pictures.compared, pictures.truth)
+        try:
+            model, *results = compare(exporter, new, runtimes, pictures.compared, pictures.truth)
+        except (InputError, RuntimeError) as error:
+            if 'openvino' not in runtimes:
+                raise
+            fault, runtimes = brief(error.__cause__ or error), ['onnxruntime']
+            model, *results = compare(exporter, new, runtimes, pictures.compared, pictures.truth)
     print(f'Saved {args.out} ({os.path.getsize(args.out) / 1e6:.1f} MB, {args.network}).')
     print(*_notes(exporter, args), *_summary(model, results, args.network), sep='\n')
-    if len(results) > 1:
-        prefer_runtime(args.out, fastest := min(results, key=lambda own: own.mean('ms')).name)
-        print(f'Detector will run it on {fastest}, where that is installed.')
+    if fault:
+        print(f'OpenVINO cannot run it ({fault}).')
+    if fault or len(results) > 1:
+        prefer_runtime(args.out, name := _best_runtime(model, results))
+        print(f'Detector will run it on {name}, where that is installed.')
+
+
+def _best_runtime(model: 'Subject', files: list['Subject']) -> str:
+    """The fastest, unless its detections match the model's clearly less than another's do."""
+    matched = {file: file.row(model).get('matched', 100) for file in files}
+    sound = [file for file in files if matched[file] >= max(matched.values()) - _MATCHED_MARGIN]
+    return min(sound, key=lambda file: file.mean('ms')).name
 
 
 def _choose_pictures(cfg: 'Config', args: argparse.Namespace) -> _Pictures:
@@ -151,7 +167,7 @@ def _summary(model: 'Subject', files: list['Subject'], network: str) -> Iterator
             metric, loss, margin = file.truth.loss(file.results, model.results)
             yield f'  {network} moves the {METRICS[metric]} by {-loss:+.1f} +/- {margin:.1f} here.'
         if network == 'bf16' and file.name == 'onnxruntime':
-            yield '  It runs in fp32 there. For bf16, run `pip install openvino`.'
+            yield '  It runs in fp32 there. bf16 needs OpenVINO.'
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

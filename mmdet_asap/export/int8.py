@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
-from ..errors import InputError
-from ..predict.metadata import INPUTS, TAKES_PRECISION
+from ..errors import ASAPError, InputError
+from ..predict.metadata import INPUTS, TAKES_PRECISION, brief
 from ..predict.runtimes import stop_intel_telemetry
 
 stop_intel_telemetry()
@@ -39,16 +39,21 @@ def quantize(model: Any, files: Sequence[Any], inputs: Callable[[Any], list[np.n
     if len(others) == len(model.graph.node):
         raise InputError(f'int8 needs layers of {_LEAST_CHANNELS} channels or more. Use fp32.')
     nncf.set_log_level(logging.ERROR)
-    result = nncf.quantize(
-        model,
-        nncf.Dataset(files, lambda file: dict(zip(INPUTS, inputs(file), strict=False))),
-        subset_size=len(files),
-        preset=nncf.QuantizationPreset.MIXED,
-        ignored_scope=nncf.IgnoredScope(names=others, validate=False),
-        advanced_parameters=nncf.AdvancedQuantizationParameters(
-            overflow_fix=nncf.OverflowFix.DISABLE
-        ),
-    )
+    try:
+        result = nncf.quantize(
+            model,
+            nncf.Dataset(files, lambda file: dict(zip(INPUTS, inputs(file), strict=False))),
+            subset_size=len(files),
+            preset=nncf.QuantizationPreset.MIXED,
+            ignored_scope=nncf.IgnoredScope(names=others, validate=False),
+            advanced_parameters=nncf.AdvancedQuantizationParameters(
+                overflow_fix=nncf.OverflowFix.DISABLE
+            ),
+        )
+    except ASAPError:
+        raise
+    except Exception as error:  # Its errors, and ONNX Runtime's within it, have no common base.
+        raise InputError(f'NNCF cannot quantise this graph ({brief(error)}). Export a .pt2.') from error
     _make_maps_unsigned(result.graph)
     return result
 

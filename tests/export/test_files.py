@@ -443,10 +443,13 @@ def test_a_wrong_file_is_not_saved(export_small, monkeypatch):
     assert Path('model.pt2').read_text() == EARLIER and os.listdir() == ['model.pt2']
 
 
-def test_a_file_whose_scores_all_tie_is_saved(export_small):
-    assert 'Saved' in export_small(
-        lambda images: images * 0, '--out', 'm.onnx', '--size', '64', '64'
-    )
+def test_a_file_whose_scores_all_tie_and_that_openvino_fails_on_is_saved(export_small, monkeypatch):
+    def fail(*inputs):
+        raise RuntimeError('no such operator')
+
+    monkeypatch.setattr(runtimes.OpenVINOSession, 'run', fail)
+    out = export_small(lambda images: images * 0, '--out', 'm.onnx', '--size', '64', '64')
+    assert 'Saved' in out and ('no such operator' in out) == bool(find_spec('openvino'))
     assert mmdet_asap.export.load('m.onnx').classes == list(config('retinanet').metainfo.classes)
 
 
