@@ -168,7 +168,12 @@ def predict(model: Any, rule: ResizeRule, pictures: list[np.ndarray]) -> list[Fo
         sample.set_metainfo(dict(batch_input_shape=pixels.shape[:2]))
     results = [own.pred_instances.numpy() for own in model(inputs, samples, mode='predict')]
     return [
-        Found(own.bboxes, own.scores, own.labels, fit_masks(own.masks, picture.shape[:2]) if 'masks' in own else None)
+        Found(
+            own.bboxes,
+            own.scores,
+            own.labels,
+            fit_masks(own.masks, picture.shape[:2]) if 'masks' in own else None,
+        )
         for own, picture in zip(results, pictures, strict=True)
     ]
 

@@ -11,6 +11,7 @@ from mmdet.models import CascadeRoIHead, DetectionTransformer, Mask2Former, SOLO
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ..errors import InputError
 from ..hosts.mmdet.layers import LAYERS
 from ..stages import DeltaCoder, Detections
 from .coverage import check_detector, check_mask_decoder, check_roi_head, stage_settings

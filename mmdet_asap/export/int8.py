@@ -53,7 +53,9 @@ def quantize(model: Any, files: Sequence[Any], inputs: Callable[[Any], list[np.n
     except ASAPError:
         raise
     except Exception as error:  # Its errors, and ONNX Runtime's within it, have no common base.
-        raise InputError(f'NNCF cannot quantise this graph ({brief(error)}). Export a .pt2.') from error
+        raise InputError(
+            f'NNCF cannot quantise this graph ({brief(error)}). Export a .pt2.'
+        ) from error
     _make_maps_unsigned(result.graph)
     return result
 

@@ -73,10 +73,6 @@ def open_file(
     choices = runtimes_for(path)
     if runtime not in (None, *choices):
         raise InputError(f'runtime is {runtime!r}: for {path}, use {" or ".join(choices)}.')
-    if threads is not None and ('torch' in choices or type(threads) is not int or threads < 1):
-        raise InputError(
-            f'threads is {threads!r}: give 1 or more, or for a .pt2 call torch.set_num_threads.'
-        )
     try:
         open(path, 'rb').close()
     except OSError as error:

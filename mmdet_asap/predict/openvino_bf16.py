@@ -70,6 +70,14 @@ def _is_narrow(node: Any) -> bool:
 
 def _is_weight(source: Any) -> bool:
     node = source.get_node()
-    if node.get_type_name() in ('Reshape', 'Multiply', 'Broadcast', 'Transpose', 'Split', 'VariadicSplit', 'Slice'):
+    if node.get_type_name() in (
+        'Reshape',
+        'Multiply',
+        'Broadcast',
+        'Transpose',
+        'Split',
+        'VariadicSplit',
+        'Slice',
+    ):
         return _is_weight(node.input_value(0))
     return bool(node.get_type_name() == 'Constant')

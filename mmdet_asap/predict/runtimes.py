@@ -62,7 +62,10 @@ def open_session(path: str, runtime: str | None, threads: int | None) -> Runtime
 
 
 def sums_saturate() -> bool:
-    """Tells whether this is an x86 CPU without VNNI, on which fast sums of bytes overflow."""
+    """Tells whether this is an x86 CPU without VNNI, on which fast sums of bytes overflow.
+
+    There the runtimes are told to compute in fp32, on an int8 file's rounded values.
+    """
     path = Path('/proc/cpuinfo')
     flags = set(path.read_text().split()) if path.exists() else set()
     return 'sse2' in flags and not flags & {'avx512_vnni', 'avx_vnni'}
@@ -84,8 +87,8 @@ class ONNXRuntimeSession:
         onnxruntime.disable_telemetry_events()  # in case the program imported it before us
         options = options or onnxruntime.SessionOptions()
         if metadata.network == 'int8' and sums_saturate():
-            options.add_session_config_entry('session.x64quantprecision', '1')
-        options.intra_op_num_threads = threads or 0
+            options.add_session_config_entry('session.disable_quant_qdq', '1')
+        options.intra_op_num_threads = int(threads or 0)
         try:
             self.session = onnxruntime.InferenceSession(path, options, ['CPUExecutionProvider'])
         except Exception as error:  # Its errors have no base of their own.
@@ -123,12 +126,12 @@ class OpenVINOSession:
         settings = {
             # Where it can, it would run everything in bf16, which is too coarse for coordinates.
             'INFERENCE_PRECISION_HINT': 'dynamic' if uses_bf16 else 'f32',
-            'INFERENCE_NUM_THREADS': threads or 0,
+            'INFERENCE_NUM_THREADS': int(threads or 0),
             'ENABLE_CPU_PINNING': False,
             'PERF_COUNT': profile,
         }
         if metadata.network == 'int8' and sums_saturate():
-            settings['LP_TRANSFORMS_MODE'] = False  # It then computes on the rounded values in fp32.
+            settings['LP_TRANSFORMS_MODE'] = False
         try:
             model = core.read_model(path)
             if uses_bf16:

@@ -116,7 +116,9 @@ def modern(name):
         del cfg.model['bbox_head'], cfg.model['train_cfg'], cfg.model['test_cfg']
         cfg.model.update(copy.deepcopy(own))
         cfg.model.backbone = TINY_RESNET
-        cfg.model.neck.update(in_channels=[4, 8, 16, 32], out_channels=16, add_extra_convs=False, num_outs=5)
+        cfg.model.neck.update(
+            in_channels=[4, 8, 16, 32], out_channels=16, add_extra_convs=False, num_outs=5
+        )
         return cfg
     cfg.model = small_config(name)
     if name == 'mask2former':  # as in its stock pipeline
@@ -130,7 +132,9 @@ def exporter_of(cfg, size=None):
     torch.manual_seed(0)
     exporter = build_exporter(cfg, size)
     if cfg.model.type in MASK_MODELS:
-        exporter.graph.model.load_state_dict(mask_models.small(MASK_MODELS[cfg.model.type]).state_dict())
+        exporter.graph.model.load_state_dict(
+            mask_models.small(MASK_MODELS[cfg.model.type]).state_dict()
+        )
         return exporter
     known = read_checkpoint(cfg.test_checkpoint)['state_dict']
     for key, weight in exporter.graph.model.state_dict().items():

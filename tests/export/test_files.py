@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -20,10 +21,10 @@ from mmdet_asap.cli.main import main
 from mmdet_asap.errors import InputError
 from mmdet_asap.export import graph
 from mmdet_asap.export.check import find_difference, rows_of
+from mmdet_asap.export.scoring import ExportedFile, load_for_scoring
 from mmdet_asap.export.writing import prefer_runtime
 from mmdet_asap.layers.bf16 import has_bf16
 from mmdet_asap.measure.agreement import shared_detections
-from mmdet_asap.export.scoring import ExportedFile, load_for_scoring
 from mmdet_asap.measure.exported import build_exporter
 from mmdet_asap.predict import metadata, runtimes
 from tests.export import models
@@ -51,8 +52,9 @@ class Exported:
         self.cfg, self.model, self.folder = cfg, own.graph.model, folder
         self.config, self.weights = models.save(cfg, self.model, folder)
         self.pictures = models.scene_files(folder)
+        assert cv2.imwrite(blank := folder / 'blank.png', BLANK)
         for suffix in ('.pt2', '.onnx'):
-            own.write(self.path(suffix), 'fp32', self.pictures)
+            own.write(self.path(suffix), 'fp32', [blank])  # so the check must pass with no object
         self.on = functools.cache(lambda name: mmdet_asap.export.load(self.path(name), name))
 
     def path(self, runtime_or_suffix):
@@ -162,7 +164,9 @@ def test_an_onnx_in_int8_is_a_standard_graph_whose_sums_never_saturate(padded, m
     assert sys.modules['openvino_telemetry'] is None
     onnx.checker.check_model(model := onnx.load('int8.onnx'))
     rounded = {node.output[0] for node in model.graph.node if node.op_type == 'DequantizeLinear'}
-    readers = {node.op_type for node in model.graph.node if node.input[:1] and node.input[0] in rounded}
+    readers = {
+        node.op_type for node in model.graph.node if node.input[:1] and node.input[0] in rounded
+    }
     assert 'Conv' in readers and {node.domain for node in model.graph.node} == {''}
     assert os.path.getsize('int8.onnx') < 0.8 * padded.path('.onnx').stat().st_size
     scene = models.scenes()[0]
@@ -364,12 +368,6 @@ def test_the_check_sees_a_difference_with_no_object(name, change, difference, ru
     assert difference in find_difference(model, exported.on(runtime).backend, BLANK)
 
 
-@each_format
-def test_the_check_passes_a_right_file_with_no_object(cascade, padded, runtime):
-    for exported in (cascade, padded):
-        assert find_difference(exported.model, exported.on(runtime).backend, BLANK) is None
-
-
 def test_the_check_names_nan_weights(padded):
     model = copy.deepcopy(padded.model)
     model.bbox_head.retina_cls.bias.data[0] = torch.nan
@@ -494,7 +492,9 @@ def test_int8_is_not_calibrated_on_the_demos_scenes(capsys):
 
 
 def test_layers_that_fix_only_the_batch_give_a_file_for_one_image(export_small):
-    out = export_small(lambda images: images[: len(images)] / len(images) * len(images), '--out', 'm.pt2')
+    out = export_small(
+        lambda images: images[: len(images)] / len(images) * len(images), '--out', 'm.pt2'
+    )
     assert 'one image at any size' in out
     assert len(mmdet_asap.Detector('m.pt2')(models.scenes())) == 4
 

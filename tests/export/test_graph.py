@@ -10,10 +10,10 @@ from mmdet_asap.errors import InputError
 from mmdet_asap.export.traceable import traceable
 from mmdet_asap.export.writing import trace
 from mmdet_asap.hosts.rle import as_rle
-from mmdet_asap.predict.pt2 import call
 from mmdet_asap.measure.exported import build_exporter
 from mmdet_asap.measure.nms.dense_heads import HEADS
 from mmdet_asap.predict.exported import ExportedDetector
+from mmdet_asap.predict.pt2 import call
 from tests.export import models
 from tests.hosts.small_models import Calls, config
 
