@@ -1,6 +1,6 @@
 """Makes a file's metadata: above all, a config's test pipeline as a resize rule."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,9 @@ def describe(graph: Graph, rule: ResizeRule, classes: list[str]) -> Metadata:
         classes,
         rule,
         mask_threshold=masks and masks.threshold,
-        whole_masks=WholeMasks(masks.stride, masks.crops, masks.scored) if is_whole else None,
+        whole_masks=WholeMasks(*(getattr(masks, own.name) for own in fields(WholeMasks)))
+        if is_whole
+        else None,
         final_score_thr=graph.final_scores.score_thr,
         takes_original_sizes=graph.final_scores.network is not None and rule.pad_value is not None,
     )

@@ -35,6 +35,7 @@ class WholeMasks:
     stride: int | None  # of their cells, in the input. None: they span it exactly.
     crops: bool  # whether the padding is cut off before the second resize, or after it
     scored: bool  # whether the finished mask gives the box, and scales the score
+    swaps_scales: bool = False  # without `crops`, the height takes the width's scale, and back
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,9 @@ def finish_masks(found: Found, size: Pair, metadata: Metadata, rle: bool) -> Fou
         own = interpolate(own, cells * rule.stride if rule.stride else whole[axis])
         if rule.crops:
             own = interpolate(own[: padded[axis]], size[axis])
-        else:  # MMDetection takes the other side's scale here.
-            scale = resized[1 - axis] / size[1 - axis]
+        else:
+            side = 1 - axis if rule.swaps_scales else axis
+            scale = resized[side] / size[side]
             own = interpolate(own, math.ceil(len(own) * (1 / scale)))[: size[axis]]
         weights.append(own)
 
