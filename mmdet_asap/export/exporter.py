@@ -1,6 +1,6 @@
 """`Exporter` writes one detector as files of any format and precision, and checks each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -35,7 +35,7 @@ class Exporter:
     def __init__(self, model: Any, cfg: Config, size: Pair | None = None) -> None:
         self.graph, self.cfg = Graph(model), cfg
         rule = resize_rule(cfg, model.data_preprocessor.pad_size_divisor, size)
-        self.metadata = describe(self.graph, rule, class_names(cfg, {}, self.graph.heads.classes))
+        self.metadata = describe(self.graph, rule, [])
         self._program: Any = None
         self._checked: dict[str, Any] = {}  # for each format, the ONNX model or the torch program
 
@@ -46,9 +46,16 @@ class Exporter:
         writing.check_format(self.graph, Path(path).suffix.lower(), network)
 
     def load_weights(self, checkpoint: str) -> None:
-        content = load_weights(self.graph.model, checkpoint)
-        classes = class_names(self.cfg, content, self.graph.heads.classes)
-        self.metadata = replace(self.metadata, classes=classes)
+        self.name_classes(load_weights(self.graph.model, checkpoint))
+
+    def name_classes(self, checkpoint: Mapping[str, Any]) -> None:
+        """Takes the checkpoint's names, or else the config's. Thresholds may go by name."""
+        model, count = self.graph.model, self.graph.heads.classes
+        classes = class_names(self.cfg, checkpoint, count)
+        are_numbers = classes == list(map(str, range(count)))
+        model.dataset_meta = dict(classes=() if are_numbers else tuple(classes))
+        self.graph.final_scores.match_classes(model)
+        self.metadata = describe(self.graph, self.metadata.resize, classes)
         self._program, self._checked = None, {}
 
     def write(self, path: StrPath, network: str, pictures: Sequence[StrPath]) -> None:
@@ -64,6 +71,8 @@ class Exporter:
     def writing(self, path: StrPath, network: str, pictures: Sequence[StrPath]) -> Iterator[Path]:
         """As `write`, but it yields the new file, which takes its place if the block succeeds."""
         self.check_format(path, network)
+        if not self.metadata.classes:  # The model came with its weights.
+            self.name_classes({})
         suffix = Path(path).suffix.lower()
         with replacing(path) as scratch:
             if is_new := suffix not in self._checked:

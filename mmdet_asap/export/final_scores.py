@@ -1,5 +1,7 @@
 """A detector's rescorer, final thresholds and sorting, in a form that can be traced."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -10,14 +12,18 @@ from ..rescoring.final_scores import Classes, FinalScores
 from ..stages import Detections
 
 
+def _step_of(model: nn.Module) -> FinalScores:
+    return model.final_step() if isinstance(model, ScoredDetector) else FinalScores(Classes(None))
+
+
 class PaddedFinalScores(nn.Module):
     """A model's `FinalScores`, for a padded batch of `limit` rows. No shape depends on a value."""
 
     def __init__(self, model: nn.Module, limit: int | None) -> None:
         super().__init__()
-        step = model.final_step() if isinstance(model, ScoredDetector) else None
-        step = step or FinalScores(Classes(None))  # which does nothing
-        self.sort, self.score_thr = step.sorts, step.thresholds_by_label()
+        step = _step_of(model)
+        self.acts, self.sort = step.acts, step.sorts
+        self.score_thr: Any = None
         self.network = step.rescorer.network if step.rescorer and step.rescores else None
         if self.network is None:
             return
@@ -28,10 +34,13 @@ class PaddedFinalScores(nn.Module):
                 'A rescorer cannot be exported behind a head that has no max_per_img. Set one if '
                 'the head reads it, or leave the rescorer out.'
             )
-        self.own_labels = torch.tensor(step.rescorer_labels())
 
-    def acts(self) -> bool:
-        return self.network is not None or self.sort or self.score_thr is not None
+    def match_classes(self, model: nn.Module) -> None:
+        """Reads the thresholds and the rescorer's classes. Call it once the model has its names."""
+        step = _step_of(model)
+        self.score_thr = step.thresholds_by_label()
+        if self.network is not None:
+            self.own_labels = torch.tensor(step.rescorer_labels())
 
     def rescored(self, found: Detections, sizes: Tensor) -> Detections:
         """Gives the detections new scores. `sizes` are the original (B, 2) widths and heights."""

@@ -29,7 +29,7 @@ class Graph(nn.Module):
         self.model = model
         self.heads = next(heads for kind, heads in _HEADS if isinstance(model, kind))(model)
         self.final_scores = PaddedFinalScores(model, self.heads.settings.limit)
-        if isinstance(self.heads, MaskQueries) and self.final_scores.acts():
+        if isinstance(self.heads, MaskQueries) and self.final_scores.acts:
             raise InputError(
                 "Mask2Former's scores are finished with its masks, outside the graph, so a file "
                 'cannot hold a rescorer or final_score_thr. Leave them out.'

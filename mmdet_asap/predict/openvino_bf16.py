@@ -6,9 +6,6 @@ through the marked ops that are known to hold maps, so no size or coordinate can
 
 from typing import Any
 
-import openvino.opset13 as op
-from openvino import Type
-
 from .metadata import TAKES_PRECISION
 
 _LEAST_CHANNELS = 32
@@ -22,6 +19,9 @@ _ON_ONE_MAP = {
 
 
 def convert_layers(model: Any) -> None:
+    import openvino.opset13 as op  # not before its usage reports are off
+    from openvino import Type
+
     nodes, marked, lowered, casts = model.get_ordered_ops(), set(), set(), {}
     for node in reversed(nodes):
         # An ONNX node may become several ops. The last has its name, and no other names its output.

@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import BuildError, InputError
 from ..files import StrPath
 from .metadata import INPUTS, Metadata, read_onnx_metadata, unloadable
+from .openvino_bf16 import convert_layers
 
 RUNTIMES = {'torch': '.pt2', 'onnxruntime': '.onnx', 'openvino': '.onnx'}
 
@@ -135,8 +136,6 @@ class OpenVINOSession:
         try:
             model = core.read_model(path)
             if uses_bf16:
-                from .openvino_bf16 import convert_layers
-
                 convert_layers(model)
             self.request = core.compile_model(model, 'CPU', settings).create_infer_request()
         except RuntimeError as error:

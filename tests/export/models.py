@@ -131,6 +131,7 @@ def exporter_of(cfg, size=None):
     """With the demo's weights where they fit, and lively ones elsewhere."""
     torch.manual_seed(0)
     exporter = build_exporter(cfg, size)
+    exporter.name_classes({})
     if cfg.model.type in MASK_MODELS:
         exporter.graph.model.load_state_dict(
             mask_models.small(MASK_MODELS[cfg.model.type]).state_dict()

@@ -115,6 +115,16 @@ def test_final_thresholds_with_no_rescorer(floors):
     check(cfg)
 
 
+def test_thresholds_by_name_follow_the_checkpoints_classes(tmp_path):
+    cfg = copy.deepcopy(config('retinanet'))
+    floors = dict(zip('abcde', (0.1, 0.2, 0.3, 0.4, 0.5), strict=True))
+    cfg.default_hooks.asap = dict(type='mmdet_asap.ASAPHook', final_score_thr=floors)
+    exporter, meta = build_exporter(cfg), dict(dataset_meta=dict(classes=list('edcba')))
+    torch.save(dict(state_dict=exporter.graph.model.state_dict(), meta=meta), tmp_path / 'w.pth')
+    exporter.load_weights(str(tmp_path / 'w.pth'))
+    assert exporter.metadata.final_score_thr == pytest.approx([0.5, 0.4, 0.3, 0.2, 0.1])
+
+
 def test_proposals_alone_or_from_a_dense_head_are_refused():
     cfg = copy.deepcopy(config('greedy_faster_rcnn'))
     rpn, cfg.model.rpn_head = cfg.model.rpn_head, dict(type='RetinaHead', in_channels=32)
