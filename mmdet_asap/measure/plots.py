@@ -1,5 +1,6 @@
 """Small figures, drawn with no display."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -58,12 +59,21 @@ def time_bars(rows: Sequence[Row]) -> Figure:
 
 
 def points(marks: Mapping[str, Sequence[float]], x_label: str, y_label: str) -> Figure:
-    """A mark for each name, at its x, the margin of x, its y and the margin of y."""
-    figure = Figure(figsize=(8, 4), layout='constrained')
+    """A mark for each name, at its x, the margin of x, its y and the margin of y.
+
+    A y of NaN gives a dotted line at that x.
+    """
+    figure = Figure(
+        figsize=(6 + max(map(len, marks)) / 16, max(4, len(marks) / 5)), layout='constrained'
+    )
     panel = figure.subplots()
     for index, (name, (x, across, y, down)) in enumerate(marks.items()):
         marker, label = 'os^Dv<>'[index % 7], literal(name)
-        panel.errorbar(x, y, down or None, across or None, marker, mfc='none', label=label)
+        style: dict[str, Any] = dict(color=f'C{index}', label=label)
+        if math.isnan(y):
+            panel.axvline(x, ls=':', **style)
+        else:
+            panel.errorbar(x, y, down or None, across or None, marker, mfc='none', **style)
     panel.set(xlabel=x_label, ylabel=y_label, xlim=(0, None))
     panel.margins(y=0.2)
     panel.grid(alpha=0.3)

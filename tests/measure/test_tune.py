@@ -55,7 +55,7 @@ def test_the_written_config_is_the_winner_that_was_measured(tmp_path, made_up_ti
     flags = '--max-iter', 4, '--max-ap-loss', 12, '--scales', 0.9, '--formats'
     result, rows = tune(config, scenes.checkpoint('faster_rcnn'), *options, *flags)
     assert rows['proposals=1']['verdict'] == 'loses too much'
-    assert rows['proposals=20, gamma=0.3']['verdict'] == 'not the fastest'
+    assert rows['proposals=20, gamma=0.3']['verdict'] == 'no clear gain'
     winner = 'proposals=20, scale=0.9'
     assert rows[winner]['output'] == 'tuned.py' and result['complete']
     assert rows[winner]['speed_up'] == pytest.approx(2000 / 18)
@@ -97,9 +97,12 @@ def test_it_leaves_one_file_with_the_models_detections(made_up_times, capsys):
 
 
 def test_a_model_that_cannot_be_exported_gets_its_config_and_the_reason(made_up_times):
+    Path('out').mkdir()
+    (served := Path('out/tuned.onnx')).write_text(f'an earlier run: {run.KEY}')
     options = 'model.type=mmdet_asap.two_scale', 'model.detector_type=RetinaNet'
     result, _ = tune(demo('retinanet'), '--max-iter', 1, '--cfg-options', *options)
     assert any('cannot be exported: ' in line for line in result['advice'])
+    assert served.exists() and f'{served} is still that of an earlier run.' in result['advice']
     assert load_config('out/tuned.py').model.detector_type == 'mmdet_asap.accelerated'
 
 

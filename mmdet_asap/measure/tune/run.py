@@ -1,5 +1,6 @@
 """The rounds of `tune`: network, proposals, gamma, size and file. Each saves its winner."""
 
+import math
 import os
 import re
 import shutil
@@ -156,6 +157,7 @@ class Tuner:
                 if (runtime, network) != ('onnxruntime', 'bf16')  # It would run that in fp32.
             ]
             rivals = search.time(yardstick, rivals) if rivals else []
+            rivals.sort(key=lambda rival: -rival.speed_up)
             known = [rival for rival in rivals if search.inherits(rival)]
             waiting += [rival for rival in rivals if rival not in known]
             self._save_file(search.pick(self.best_file, known))
@@ -209,7 +211,6 @@ class Tuner:
         with replacing(self.paths['.py']) as scratch:
             scratch.write_text(f'{_HEADER}\n# {claim(best)}.\n{self._text}\n', 'utf-8')
         self.best = best
-        self._remove_files_but(None)
         self.put_report()
 
     def _save_file(self, best: Candidate | None) -> None:
@@ -219,13 +220,8 @@ class Tuner:
                 if suffix == '.onnx':
                     prefer_runtime(scratch, str(best.runtime))
             self.best_file = best
-            self._remove_files_but(suffix)
+            self.paths['.pt2' if suffix == '.onnx' else '.onnx'].unlink(missing_ok=True)
             self.put_report()
-
-    def _remove_files_but(self, kept: str | None) -> None:
-        """An earlier file would pass for the winner's."""
-        for suffix in {'.onnx', '.pt2'} - {kept}:
-            self.paths[suffix].unlink(missing_ok=True)
 
     def put_report(self) -> None:
         if not self.best:
@@ -237,6 +233,10 @@ class Tuner:
         rows = [_row(own, outputs.get(own)) for own in search.candidates]
         report.environment['images'] = str(len(reference))
         report.advice = [f'{path} ({own.name}) has {claim(own)}.' for own, path in outputs.items()]
+        earlier = [
+            path for path in self.paths.values() if path.exists() and path not in outputs.values()
+        ]
+        report.advice += [f'{path} is still that of an earlier run.' for path in earlier]
         if any('too few' in own.verdict for own in search.candidates):
             report.advice.append('More pictures, or a larger budget, may allow a faster setting.')
         if any('little time' in own.verdict for own in search.candidates):
@@ -244,7 +244,7 @@ class Tuner:
         report.advice += [*dict.fromkeys(self.notes), 'tuned.py holds:', self._text]
         notes = [_LEGEND, search.truth.note(reference)]
         report.put(Table('settings', 'Settings', _COLUMNS, rows, notes))
-        report.plot('speed', _speed_against_accuracy(search))
+        report.plot('speed', _speed_against_accuracy(search, outputs))
 
 
 def _row(own: Candidate, output: Path | None) -> Row:
@@ -258,14 +258,19 @@ def _row(own: Candidate, output: Path | None) -> Row:
     return row
 
 
-def _speed_against_accuracy(search: Search) -> Figure:
+def _speed_against_accuracy(search: Search, outputs: dict[Candidate, Path]) -> Figure:
     """Losses are from different pictures, so each is drawn below the reference's one AP."""
     scores = search.truth.average_precision(search.reference.results)
     key = next((key for key in ('mask_ap', 'ap') if key in scores), 'matched')
     marks = {}
-    for own in search.candidates:
-        if own.loss or own.holds or own.name == 'stock':
-            _, loss, margin = own.loss or (key, 0, 0)
-            across = own.speed_up * own.speed_margin
-            marks[own.name] = own.speed_up, across, scores.get(key, 100) - loss, margin
-    return plots.points(marks, 'Speed-up over stock', METRICS[key])
+    for own in (own for own in search.candidates if own.cost):
+        name = f'{own.name}: {outputs[own].name if own in outputs else own.verdict}'
+        _, loss, margin = own.loss or (key, 0 if own.holds or own.name == 'stock' else math.nan, 0)
+        marks[name] = (
+            own.speed_up,
+            own.speed_up * own.speed_margin,
+            scores.get(key, 100) - loss,
+            margin,
+        )
+    title = f'{METRICS[key]} on {len(search.reference.results)} pictures, less the loss'
+    return plots.points(marks, 'Speed-up over stock (dotted: not scored)', title)

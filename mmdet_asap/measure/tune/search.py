@@ -112,15 +112,13 @@ class Search:
         """Finds the reference: `plain`, which is `accelerate` alone, or its packed form in fp32."""
         stock.cost, stock.verdict = [1.0], 'the baseline'
         self.candidates.append(stock)
-        affordable = 1000 * _TIMING_SHARE * self.seconds / stock.run(self._timed[0])[0]['ms']
-        self._turns = int(min(max(affordable, _TURNS[0]), _TURNS[1]))
         packed = [own for own in self.time(stock, [plain, *packed]) if own is not plain]
         if not plain.cost:
             raise BuildError(f'The accelerated model {plain.verdict}. Try `mmdet-asap test` on it.')
         stock.close()
         plain.holds, plain.verdict = True, 'same detections'
         same = [own for own in packed if self.inherits(own)]
-        self.reference = quickest({own: own.cost for own in (plain, *same)})
+        self.reference = max([plain, *same], key=lambda own: own.speed_up)
         for own in {plain, *packed} - {self.reference}:
             own.close()
 
@@ -128,7 +126,9 @@ class Search:
         """Times the rivals in turns with a candidate of known speed. Returns those that run."""
         self.log(f'Timing {"; ".join(own.name for own in rivals)}')
         self.candidates += rivals
-        group = [own for own in (yardstick, *rivals) if own.cost or self._warm_up(own)]
+        affordable = 1000 * _TIMING_SHARE * self.seconds / yardstick.run(self._timed[0])[0]['ms']
+        self._turns = self._turns or int(min(max(affordable, _TURNS[0]), _TURNS[1]))
+        group = [yardstick, *filter(self._warm_up, rivals)]
         times = []
         for index in islice(cycle(self._timed), 1, 1 + self._turns):
             take_turns(group, index)
@@ -140,7 +140,7 @@ class Search:
             level = np.array(after) - (np.array(before) - np.mean(before)) / ratio
             own.cost = (level / np.mean(before) / yardstick.speed_up).tolist()
             own.speed_margin = math.hypot(margin / ratio, yardstick.speed_margin)
-            own.verdict = 'not the fastest'
+            own.verdict = 'no clear gain'
         return group[1:]
 
     def _warm_up(self, own: Candidate) -> bool:
@@ -158,8 +158,7 @@ class Search:
 
         `until` is the share of the time budget at which scoring stops.
         """
-        bar = {best: [1 / best.speed_up] * self._turns} if best else {}
-        left = [own for own in rivals if not best or is_faster(own.cost, bar[best])]
+        left = [own for own in rivals if best is None or _beats(own, best)]
         while left:
             own = quickest({own: own.cost for own in left})
             left.remove(own)
@@ -236,6 +235,13 @@ class Search:
     def _loss(self, own: Candidate, pictures: Sequence[int]) -> Loss:
         known = self.reference.results
         return self.truth.loss({i: own.results[i] for i in pictures if i in known}, known)
+
+
+def _beats(own: Candidate, best: Candidate) -> bool:
+    """A lead must be beyond the noise, unless it only trades one file for an equal .onnx."""
+    if own.file.endswith('.onnx') and own.setting.arithmetic == best.setting.arithmetic:
+        return own.speed_up > best.speed_up
+    return is_faster(own.cost, [1 / best.speed_up] * len(own.cost))
 
 
 def claim(own: Candidate) -> str:
