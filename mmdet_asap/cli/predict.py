@@ -123,13 +123,18 @@ def _demo_scenes() -> Path:
 
 
 def _files(source: Path, skip: Callable[[InputError], None]) -> list[Path]:
-    from mmdet_asap.predict.pictures import pictures_in
+    from mmdet_asap.predict.pictures import PICTURES, VIDEOS, is_video, pictures_in
 
     if not source.exists():
         raise InputError(f'--source {source} does not exist. Give a picture, a folder or a video.')
-    files = pictures_in(source, skip) if source.is_dir() else [source]
+    if not source.is_dir():
+        return [source]
+    found = pictures_in(source, skip, PICTURES | VIDEOS)
+    files, videos = [own for own in found if not is_video(own)], list(filter(is_video, found))
     if not files:
         raise InputError(f'--source {source} holds no pictures. For a video, give its file.')
+    for video in videos:
+        print(f'Left out {video}: give a video as --source on its own.', file=sys.stderr)
     return files
 
 

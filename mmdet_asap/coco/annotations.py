@@ -2,6 +2,7 @@
 
 import reprlib
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from mmdet_asap.coco.entries import (
@@ -156,7 +157,7 @@ class AnnotationFile:
         return notes
 
 
-def has_mask(entry: dict, image: dict) -> bool:
+def has_mask(entry: Mapping[str, Any], image: Mapping[str, Any]) -> bool:
     """Whether pycocotools can draw an object's mask on its image."""
     mask: Any = entry.get('segmentation')
     if isinstance(mask, dict):

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+from mmdet.models.dense_heads import SSDHead
 from mmdet.registry import DATASETS, HOOKS, MODELS
 from mmengine import Config
 from mmengine.model import revert_sync_batchnorm
+from torch import nn
 
 from ..errors import InputError
 from ..models.registered import ASAPHook
@@ -23,6 +25,7 @@ def build_model(cfg: Config, device: Any = 'cpu') -> Any:
         arguments.setdefault('data_preprocessor', cfg.data_preprocessor)
     model = revert_sync_batchnorm(MODELS.build(arguments))
     model.to(device)
+    mend_ssd(model)
     for part in hooks_of(cfg):
         hook = HOOKS.build({key: value for key, value in part.items() if key != 'priority'})
         hook.before_run(SimpleNamespace(model=model))
@@ -45,13 +48,20 @@ def asap_hooks(node: Any) -> Iterator[dict[str, Any]]:
             raise InputError(f"There is no hook {kind!r}. Write type='mmdet_asap.ASAPHook'.")
 
 
-def class_names(cfg: Config, checkpoint: Mapping[str, Any], count: int) -> list[str]:
-    """Returns the checkpoint's or the test set's `count` class names, or else their numbers."""
-    fitting = (names for names in known_names(cfg, checkpoint) if len(names or ()) == count)
-    return [str(name) for name in next(fitting, range(count))]
+def mend_ssd(model: nn.Module) -> None:
+    """Lets a stock SSDHead predict. MMDetection 3.3 reads its `loss_cls`, and it has none."""
+    for head in model.modules():
+        if isinstance(head, SSDHead) and not hasattr(head, 'loss_cls'):
+            head.loss_cls = None
 
 
-def known_names(cfg: Config, checkpoint: Mapping[str, Any]) -> Iterator[Any]:
+def class_names(cfg: Config, checkpoint: Mapping[str, Any], count: int | None) -> tuple[str, ...]:
+    """The checkpoint's or else the test set's class names, if they are `count`. None takes any."""
+    known = filter(None, _known_names(cfg, checkpoint))
+    return tuple(map(str, next((names for names in known if count in (None, len(names))), ())))
+
+
+def _known_names(cfg: Config, checkpoint: Mapping[str, Any]) -> Iterator[Any]:
     """Lists of class names: the checkpoint's first, as in `init_detector`, then the test set's."""
     meta = checkpoint.get('meta') or {}
     for part in (meta.get('dataset_meta') or {}, meta):

@@ -51,9 +51,8 @@ class Exporter:
     def name_classes(self, checkpoint: Mapping[str, Any]) -> None:
         """Takes the checkpoint's names, or else the config's. Thresholds may go by name."""
         model, count = self.graph.model, self.graph.heads.classes
-        classes = class_names(self.cfg, checkpoint, count)
-        are_numbers = classes == list(map(str, range(count)))
-        model.dataset_meta = dict(classes=() if are_numbers else tuple(classes))
+        model.dataset_meta = dict(classes=(names := class_names(self.cfg, checkpoint, count)))
+        classes = [str(name) for name in names or range(count)]
         self.graph.final_scores.match_classes(model)
         self.metadata = describe(self.graph, self.metadata.resize, classes)
         self._program, self._checked = None, {}

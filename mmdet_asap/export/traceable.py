@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..hosts.mmdet.attention import attend
 from ..hosts.stage import has_stock_methods
+from ..layers.tokens import as_tokens
 
 Shapes = Sequence[tuple[int, int]]
 
@@ -144,15 +145,15 @@ def _in_windows(sides: Iterable[Tensor], width: int) -> Tensor:
 
 def _detr_inputs(self: Any, maps: Sequence[Tensor], padding: Tensor) -> tuple[dict, dict]:
     mask = _mask_of(maps[-1], padding)
-    positions, mask = _tokens(self.positional_encoding(mask)), mask.flatten(1)
-    encoder = dict(feat=_tokens(maps[-1]), feat_mask=mask, feat_pos=positions)
+    positions, mask = as_tokens(self.positional_encoding(mask)), mask.flatten(1)
+    encoder = dict(feat=as_tokens(maps[-1]), feat_mask=mask, feat_pos=positions)
     return encoder, dict(memory_mask=mask, memory_pos=positions)
 
 
 def _deformable_inputs(self: Any, maps: Sequence[Tensor], padding: Tensor) -> tuple[dict, dict]:
     masks = [_mask_of(own, padding) for own in maps]
     positions = [
-        _tokens(self.positional_encoding(own)) + self.level_embed[level]
+        as_tokens(self.positional_encoding(own)) + self.level_embed[level]
         for level, own in enumerate(masks)
     ]
     mask = torch.cat([own.flatten(1) for own in masks], 1)
@@ -161,7 +162,7 @@ def _deformable_inputs(self: Any, maps: Sequence[Tensor], padding: Tensor) -> tu
         level_start_index=None,
         valid_ratios=torch.stack([self.get_valid_ratio(own) for own in masks], 1),
     )
-    tokens = torch.cat([_tokens(own) for own in maps], 1)
+    tokens = torch.cat([as_tokens(own) for own in maps], 1)
     encoder = dict(feat=tokens, feat_mask=mask, feat_pos=torch.cat(positions, 1), **levels)
     return encoder, dict(memory_mask=mask, **levels)
 
@@ -172,10 +173,6 @@ def _mask_of(maps: Tensor, padding: Tensor) -> Tensor:
         step = torch.full((1,), padding.shape[axis], dtype=torch.float32) / length
         padding = padding.index_select(axis, (torch.arange(length) * step).long())
     return padding
-
-
-def _tokens(maps: Tensor) -> Tensor:
-    return maps.flatten(2).transpose(1, 2)
 
 
 def _dino_decoder(
@@ -207,10 +204,10 @@ def _pixel_decoder(self: Any, maps: Sequence[Tensor]) -> tuple[Tensor, list[Tens
     encoded = maps[::-1][:count]
     shapes = [tuple(own.shape[2:]) for own in encoded]
     positions = [
-        _tokens(self.postional_encoding(torch.zeros_like(own[:, 0], dtype=torch.bool))) + level
+        as_tokens(self.postional_encoding(torch.zeros_like(own[:, 0], dtype=torch.bool))) + level
         for own, level in zip(encoded, self.level_encoding.weight, strict=True)
     ]
-    tokens = [_tokens(conv(own)) for conv, own in zip(self.input_convs, encoded, strict=True)]
+    tokens = [as_tokens(conv(own)) for conv, own in zip(self.input_convs, encoded, strict=True)]
     ratios = maps[0].new_ones(maps[0].shape[0], count, 2)
     points = models.layers.DeformableDetrTransformerEncoder.get_encoder_reference_points(
         shapes, ratios, ratios.device

@@ -14,6 +14,11 @@ _BAND = 1 << 18  # values for each thread. What a layer makes of them is reused 
 _LEAST_ROWS = 512  # that pay for reading a layer's weights
 
 
+def as_tokens(maps: Tensor) -> Tensor:
+    """Returns (B, C, H, W) maps as (B, H * W, C)."""
+    return maps.flatten(2).transpose(1, 2)
+
+
 def band_size(width: int) -> int:
     """Returns how many tokens of this width to take at a time."""
     return max(_BAND // max(width, 1), _LEAST_ROWS) * torch.get_num_threads()

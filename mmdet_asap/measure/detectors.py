@@ -152,6 +152,5 @@ def refuse_two_scales(choice: Choice) -> None:
 def build(cfg: Config, metainfo: dict[str, Any], device: torch.device) -> Any:
     """What the Runner does with a config, up to loading the weights."""
     model = build_model(cfg, device)
-    heads.mend_ssd(model)
     model.dataset_meta = metainfo  # A rescorer checks its classes against these.
     return model

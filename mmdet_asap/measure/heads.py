@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from mmdet.models.dense_heads import RPNHead, SSDHead
+from mmdet.models.dense_heads import RPNHead
 from mmdet.models.roi_heads import BaseRoIExtractor
 from mmdet.structures.bbox import get_box_tensor
-from torch import nn
 
 from mmdet_asap.hosts.mmdet.rpn import RPNMixin
 from mmdet_asap.measure.scoring import Detections
@@ -33,13 +32,6 @@ def find_heads(model: Any) -> Heads:
     roi = getattr(model, 'roi_head', None)
     box = getattr(roi, 'bbox_head', None)
     return Heads(rpn, dense, roi, members(box)[-1])
-
-
-def mend_ssd(model: nn.Module) -> None:
-    """Lets a stock SSDHead predict. MMDetection 3.3 reads its `loss_cls`, and it has none."""
-    for head in model.modules():
-        if isinstance(head, SSDHead) and not hasattr(head, 'loss_cls'):
-            head.loss_cls = None
 
 
 def detections_of(instances: Any) -> Detections:

@@ -1,7 +1,7 @@
 """Finds and reads picture files and videos."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +27,9 @@ def report(error: InputError, on_error: OnError) -> None:
     on_error(error)
 
 
-def pictures_in(folder: StrPath, on_error: OnError = None) -> list[Path]:
+def pictures_in(
+    folder: StrPath, on_error: OnError = None, endings: Set[str] = PICTURES
+) -> list[Path]:
     """The pictures under a folder, in order, without hidden ones and our own drawings."""
 
     def unreadable(error: OSError) -> None:
@@ -45,7 +47,7 @@ def pictures_in(folder: StrPath, on_error: OnError = None) -> list[Path]:
             else:
                 above[path] = {*ancestors, target}
         files += [Path(parent, name) for name in names if not name.startswith('.')]
-    return sorted(file for file in files if file.suffix.lower() in PICTURES)
+    return sorted(file for file in files if file.suffix.lower() in endings)
 
 
 def read_picture(path: StrPath) -> np.ndarray:

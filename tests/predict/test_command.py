@@ -73,9 +73,11 @@ def test_a_folder(quick, capsys):
     names = ['a.bmp', 'a.bmp.png', 'sub/a.PNG', 'sub/東京.png']
     folder_of(*names)
     Path('in/broken.jpg').write_text('not a picture')
+    Path('in/clip.MP4').touch()
     with pytest.raises(SystemExit, match='1'):
         predict('--source', 'in', '--out', 'out', '--score-thr', 0.4)
-    assert 'broken.jpg is damaged' in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert 'broken.jpg is damaged' in said and 'Left out in/clip.MP4' in said
     coco = saved()
     assert [image['file_name'] for image in coco['images']] == names
     assert len(COCO('out/detections.json').anns) == len(coco['annotations'])

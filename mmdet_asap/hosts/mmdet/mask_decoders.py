@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...errors import Unsupported
 from ...layers.packing import has_hooks
+from ...layers.tokens import as_tokens
 from ..swap import mixin
 from .settings import MMDetMixin
 
@@ -49,14 +50,14 @@ class MaskFormerDecoderMixin(MMDetMixin):
             own[: meta['img_shape'][0], : meta['img_shape'][1]] = 0
         padding = F.interpolate(padding[None], maps[-1].shape[2:])[0].bool()
         features, memory = self.pixel_decoder(maps, metas)
-        memory = _tokens(self.decoder_input_proj(memory))
+        memory = as_tokens(self.decoder_input_proj(memory))
         positions = self.query_embed.weight.repeat(len(memory), 1, 1)
         layers = self.transformer_decoder(
             query=torch.zeros_like(positions),
             key=memory,
             value=memory,
             query_pos=positions,
-            key_pos=_tokens(self.decoder_pe(padding)),
+            key_pos=as_tokens(self.decoder_pe(padding)),
             key_padding_mask=padding.flatten(1),
         )
         return layers[-1], features
@@ -72,11 +73,13 @@ class Mask2FormerDecoderMixin(MaskFormerDecoderMixin):
         batch, decoder, levels = features.shape[0], self.transformer_decoder, []
         for level in range(self.num_transformer_feat_level):
             memory, size = memories[level], memories[level].shape[2:]
-            keys = _tokens(self.decoder_input_projs[level](memory)) + self.level_embed.weight[level]
+            keys = (
+                as_tokens(self.decoder_input_projs[level](memory)) + self.level_embed.weight[level]
+            )
             padding = memory.new_zeros(batch, *size, dtype=torch.bool)
             # A mask is linear in the features, so they are resized once, and not each mask.
             resized = F.interpolate(features, size, mode='bilinear', align_corners=False)
-            levels.append((keys, _tokens(self.decoder_positional_encoding(padding)), resized))
+            levels.append((keys, as_tokens(self.decoder_positional_encoding(padding)), resized))
         queries = self.query_feat.weight.repeat(batch, 1, 1)
         positions = self.query_embed.weight.repeat(batch, 1, 1)
         for number in range(self.num_transformer_decoder_layers):
@@ -92,10 +95,6 @@ class Mask2FormerDecoderMixin(MaskFormerDecoderMixin):
                 cross_attn_mask=outside[:, None].expand(-1, self.num_heads, -1, -1).flatten(0, 1),
             )
         return decoder.post_norm(queries), features
-
-
-def _tokens(maps: Tensor) -> Tensor:
-    return maps.flatten(2).transpose(1, 2)
 
 
 def _masks(embeddings: Tensor, features: Tensor) -> Tensor:

@@ -20,9 +20,9 @@ from mmengine import Config, DefaultScope
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
+from mmdet_asap.engine.models import mend_ssd
 from mmdet_asap.hosts.mmdet.dense_heads import DenseHeadMixin
 from mmdet_asap.hosts.mmdet.table import accelerate_stages
-from mmdet_asap.measure.heads import mend_ssd
 from mmdet_asap.measure.nms.bench import Bench, part
 from mmdet_asap.measure.nms.cases import Case, calls, one_read, seeded
 from mmdet_asap.measure.nms.stages import boxes_and_labels

@@ -5,8 +5,6 @@ Shapes: N boxes, C classes. An NMS gives the indices kept, best first.
 """
 
 import importlib
-import os
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.metadata import version
@@ -17,7 +15,7 @@ import torch
 from torch import Tensor
 
 from mmdet_asap.measure.timing import Call
-from mmdet_asap.predict.runtimes import openvino_core
+from mmdet_asap.predict.runtimes import openvino_core, stop_intel_telemetry
 from mmdet_asap.stages import PoolingSettings
 
 RUNTIMES = ('OpenVINO', 'ONNX Runtime')
@@ -32,9 +30,7 @@ _MODULES = {
 
 def installed() -> dict[str, str | None]:
     """Each peer's version, or None if it does not import."""
-    # Both report their use over the network on import, unless they are kept from it.
-    os.environ.setdefault('ORT_DISABLE_TELEMETRY', '1')
-    sys.modules.setdefault('openvino_telemetry', None)  # type: ignore[arg-type]
+    stop_intel_telemetry()
     versions: dict[str, str | None] = {}
     for name, modules in _MODULES.items():
         try:

@@ -7,7 +7,6 @@ from typing import Any
 import cv2
 import numpy as np
 from mmcv.transforms import Compose, LoadAnnotations, LoadImageFromFile
-from mmdet.models.dense_heads import SSDHead
 from mmdet.registry import MODELS, TRANSFORMS
 from mmdet.structures.bbox import get_box_tensor
 from mmengine import Config, DefaultScope
@@ -17,7 +16,7 @@ from ...acceleration import accelerate
 from ...engine.checkpoints import choose_checkpoint, load_weights
 from ...engine.config_errors import config_errors
 from ...engine.configs import load_config, sections
-from ...engine.models import build_model, hooks_of, known_names
+from ...engine.models import build_model, class_names, hooks_of, mend_ssd
 from ...errors import BuildError, InputError
 from ...files import StrPath
 from ...hosts.mmdet.final_scores import ScoredMixin
@@ -47,9 +46,7 @@ class Model(LiveModel):
             )
         with DefaultScope.overwrite_default_scope(_scope_of(self.model.cfg)):
             self.loader, self.pipeline = _pipeline(self.model.cfg)
-        for head in self.model.modules():
-            if isinstance(head, SSDHead) and not hasattr(head, 'loss_cls'):
-                head.loss_cls = None  # which MMDetection 3.3 reads as it predicts
+        mend_ssd(self.model)
 
     def own_classes(self) -> list[str]:
         names = _names(self.model, {'meta': getattr(self.model, 'dataset_meta', None)})
@@ -121,9 +118,7 @@ def _refuse(kind: Any) -> None:
 
 
 def _names(model: Any, checkpoint: dict[str, Any]) -> tuple[str, ...]:
-    count = ScoredMixin.classes_of(model).labels
-    known = filter(None, known_names(model.cfg, checkpoint))
-    return tuple(next((names for names in known if count in (None, len(names))), ()))
+    return class_names(model.cfg, checkpoint, ScoredMixin.classes_of(model).labels)
 
 
 def _pipeline(cfg: Config) -> tuple[Any, Compose]:
