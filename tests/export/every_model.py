@@ -1,7 +1,5 @@
 """Exports each kind of model in both formats. Too slow for `make test`: run it by name."""
 
-import copy
-
 import pytest
 
 from mmdet_asap import Detector
@@ -14,7 +12,7 @@ from tests.hosts.small_models import config
 @pytest.mark.parametrize('name', [*HEADS, 'masks', *models.RESCORERS, *models.MODERN])
 def test_each_runtime_gives_the_models_results(name, tmp_path):
     if name in models.RESCORERS:
-        cfg = models.add_rescorer(copy.deepcopy(config('retinanet')), name, tmp_path / 'r.pth')
+        cfg = models.add_rescorer(config('retinanet'), name, tmp_path / 'r.pth')
         cfg.model.test_cfg.score_thr = 0.2
         cfg.test_dataloader.dataset.pipeline.insert(2, dict(type='Pad', size_divisor=48))
     elif name in models.MODERN:

@@ -57,7 +57,7 @@ def scene_files(folder):
 
 
 def with_masks(name, **mask_options):
-    cfg = copy.deepcopy(config(name))
+    cfg = config(name)
     cfg.model.roi_head.update(
         mask_roi_extractor=dict(
             type='SingleRoIExtractor',
@@ -87,7 +87,7 @@ def _stock_model(name):
 
 def dense(name):
     """The stock head and test config, on the demo's backbone."""
-    cfg, stock = copy.deepcopy(config('retinanet')), copy.deepcopy(_stock_model(name))
+    cfg, stock = config('retinanet'), copy.deepcopy(_stock_model(name))
     head, width = stock.bbox_head, cfg.model.neck.out_channels
     levels = {'RTMDet': 3, 'YOLOX': 3, 'SSD': 6}.get(name, 5)
     head.update(num_classes=5, in_channels=(width,) * 6 if name == 'SSD' else width)
@@ -110,7 +110,7 @@ def modern(name):
         cfg.model.backbone = dict(type='SwinTransformer', patch_size=8, out_indices=(0, 1), **sizes)
         cfg.model.neck.in_channels, cfg.model.data_preprocessor.pad_size_divisor = [16, 32], 1
         return cfg
-    cfg = copy.deepcopy(config('retinanet'))
+    cfg = config('retinanet')
     if name in mask_models.CONFIGS:
         own, cfg.model.neck.start_level = mask_models.CONFIGS[name]
         del cfg.model['bbox_head'], cfg.model['train_cfg'], cfg.model['test_cfg']

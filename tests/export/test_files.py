@@ -79,7 +79,7 @@ def cascade(tmp_path_factory):
 def padded(tmp_path_factory):
     """A RetinaNet with a rescorer. Its pipeline pads to one size, which is quick to trace."""
     folder = tmp_path_factory.mktemp('export')
-    cfg = models.add_rescorer(copy.deepcopy(config('retinanet')), 'linear', folder / 'r.pth')
+    cfg = models.add_rescorer(config('retinanet'), 'linear', folder / 'r.pth')
     cfg.model.test_cfg.update(score_thr=0.45, max_per_img=30)
     cfg.test_dataloader.dataset.pipeline.insert(2, dict(type='Pad', size=(256, 256), pad_val=128))
     return Exported(cfg, folder)
@@ -500,7 +500,7 @@ def test_layers_that_fix_only_the_batch_give_a_file_for_one_image(export_small):
 
 
 def test_exact_nms_replaces_a_method_that_onnx_lacks():
-    cfg = copy.deepcopy(config('asap_faster_rcnn'))
+    cfg = config('asap_faster_rcnn')
     cfg.model.test_cfg.rpn.nms = dict(type='MaxPoolNMS')
     with pytest.raises(InputError, match='MaxPoolNMS has no ONNX form. Give --exact-nms'):
         build_exporter(cfg).check_format('model.onnx', 'fp32')

@@ -1,7 +1,5 @@
 """The graph that export traces, run as it is, against the model and MMDetection's pipeline."""
 
-import copy
-
 import pytest
 import torch
 from mmengine import Config
@@ -76,7 +74,7 @@ def test_swin_and_deformable_attention_are_traced_for_any_size_and_batch():
 
 
 def test_a_grey_model_behind_a_scale_factor():
-    cfg = copy.deepcopy(config('retinanet'))
+    cfg = config('retinanet')
     cfg.model.backbone.in_channels, cfg.model.test_cfg.score_thr = 1, 0.001
     cfg.model.data_preprocessor.update(mean=[120], std=[60], bgr_to_rgb=False)
     steps = cfg.test_dataloader.dataset.pipeline
@@ -103,7 +101,7 @@ def test_mask2former_needs_instances_and_no_final_step():
 
 @pytest.mark.parametrize('kind', models.RESCORERS)
 def test_a_rescorer(kind, tmp_path):
-    cfg = copy.deepcopy(config('retinanet'))
+    cfg = config('retinanet')
     cfg.model.test_cfg.score_thr = 0.2  # so that images differ in their padding
     check(models.add_rescorer(cfg, kind, tmp_path / 'rescorer.pth'))
 
@@ -116,7 +114,7 @@ def test_final_thresholds_with_no_rescorer(floors):
 
 
 def test_thresholds_by_name_follow_the_checkpoints_classes(tmp_path):
-    cfg = copy.deepcopy(config('retinanet'))
+    cfg = config('retinanet')
     floors = dict(zip('abcde', (0.1, 0.2, 0.3, 0.4, 0.5), strict=True))
     cfg.default_hooks.asap = dict(type='mmdet_asap.ASAPHook', final_score_thr=floors)
     exporter, meta = build_exporter(cfg), dict(dataset_meta=dict(classes=list('edcba')))
@@ -126,7 +124,7 @@ def test_thresholds_by_name_follow_the_checkpoints_classes(tmp_path):
 
 
 def test_proposals_alone_or_from_a_dense_head_are_refused():
-    cfg = copy.deepcopy(config('greedy_faster_rcnn'))
+    cfg = config('greedy_faster_rcnn')
     rpn, cfg.model.rpn_head = cfg.model.rpn_head, dict(type='RetinaHead', in_channels=32)
     cfg.model.rpn_head.update(num_classes=1, stacked_convs=0)
     with pytest.raises(InputError, match='proposals come from a RetinaHead'):
@@ -157,7 +155,7 @@ def test_a_rescorer_needs_a_limit(tmp_path):
     ],
 )
 def test_another_model_is_refused_by_name(changes, cause):
-    cfg = Config(copy.deepcopy(config('greedy_faster_rcnn').to_dict()))
+    cfg = Config(config('greedy_faster_rcnn').to_dict())
     cfg.merge_from_dict({f'model.{key}': value for key, value in changes.items()})
     if 'neck.conv_cfg' in changes:
         cfg.model.neck.norm_cfg = dict(type='BN')  # that layer takes no bias

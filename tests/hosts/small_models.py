@@ -21,15 +21,21 @@ TYPES = {'fp32': torch.float32, 'bf16': torch.bfloat16}
 
 
 @functools.cache
+def _config(name):
+    cfg = Config.fromfile(mmdet_asap.config(f'demo/{name}.py'))
+    if 'rpn' in cfg.model.test_cfg:
+        cfg.model.test_cfg.rpn.max_per_img = 100
+    return cfg
+
+
 def config(name):
-    return Config.fromfile(mmdet_asap.config(f'demo/{name}.py'))
+    """A copy, since `init_detector` and `inference_detector` write into their config."""
+    return copy.deepcopy(_config(name))
 
 
 @functools.cache
 def _trained(name):
     cfg = config(name)
-    if 'rpn' in cfg.model.test_cfg:
-        cfg.model.test_cfg.rpn.max_per_img = 100
     model = init_detector(cfg, cfg.test_checkpoint, device='cpu')
     del model.cfg  # it is slow to copy
     return model

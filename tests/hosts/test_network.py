@@ -38,7 +38,7 @@ each_precision = pytest.mark.parametrize('precision', PRECISIONS)
 
 def variant(**changes):
     """The demo's RetinaNet with other parts, untrained."""
-    cfg = Config({'model': copy.deepcopy(config('retinanet').model)})
+    cfg = Config({'model': config('retinanet').model})
     cfg.merge_from_dict({'model': changes})
     torch.manual_seed(0)
     return MODELS.build({**cfg.model, '_scope_': 'mmdet'}).eval()

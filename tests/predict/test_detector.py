@@ -27,7 +27,7 @@ def stock_model(name):
 
 
 def changed(options):
-    cfg = copy.deepcopy(config('retinanet'))
+    cfg = config('retinanet')
     cfg.merge_from_dict(options)
     return cfg
 
