@@ -199,8 +199,10 @@ void winograd(const WinogradProblem& p, int threads, int64_t job) {
   for (int64_t t = 0; t < count; ++t) {
     const Tile tile(p, plan, start + t);
     const bool is_inside = tile.y && tile.x && tile.y + 5 <= p.height && tile.x + 5 <= p.width;
-    const auto transform =
-        is_inside && channels % kWidth == 0 ? transform_input<true> : transform_input<false>;
+    // A pixel's last vector may run on into the next pixels. No product reads those lanes.
+    const int64_t reach = (tile.pixel + 4 * p.width + 4) * channels + rounded_up(channels, kWidth);
+    const bool has_room = reach <= p.batch * p.height * p.width * channels;
+    const auto transform = is_inside && has_room ? transform_input<true> : transform_input<false>;
     transform(p, tile, tiles + t * row_step, tile_step);
   }
   for (int position = 0; position < kPositions; ++position) {
