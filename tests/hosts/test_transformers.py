@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -36,6 +37,14 @@ def small_bands(monkeypatch):
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def attention(monkeypatch):
+    """Watches the function, as torch 2.1 has no single op for attention with a mask."""
+    watched = Mock(wraps=torch.nn.functional.scaled_dot_product_attention)
+    monkeypatch.setattr(torch.nn.functional, 'scaled_dot_product_attention', watched)
+    return watched
 
 
 def packed(module, network='fp32'):
@@ -84,7 +93,7 @@ def test_detrs_boxes_are_computed_in_fp32(network):
 
 @pytest.mark.parametrize('batch_first', [True, False])
 @pytest.mark.parametrize('kind', ['bool', 'float', 'for each head', 'expanded'])
-def test_attention_takes_each_kind_of_mask(kind, batch_first):
+def test_attention_takes_each_kind_of_mask(kind, batch_first, attention):
     stock = MultiheadAttention(32, 4, batch_first=batch_first)
     stock.attn.in_proj_bias.normal_()
     query, key = torch.randn(2, 7, 32), torch.randn(2, 30, 32)
@@ -100,15 +109,14 @@ def test_attention_takes_each_kind_of_mask(kind, batch_first):
     options = dict(
         attn_mask=mask, key_padding_mask=padding, query_pos=query.flip(2), key_pos=-key / 2
     )
-    with Calls() as calls:
-        found = packed(stock)(query, key, **options)
-    assert calls.inputs('scaled_dot_product')
+    found = packed(stock)(query, key, **options)
+    assert attention.called
     assert_near(found, stock(query, key, **options))
 
 
 @each_precision
 @pytest.mark.parametrize('size', [(120, 172), (56, 56), (5, 3)])
-def test_swin_is_near_stock(size, network):
+def test_swin_is_near_stock(size, network, attention):
     stock = SwinTransformer(embed_dims=64, depths=(2, 2), num_heads=(2, 4), out_indices=(0, 1))
     for name, weight in stock.named_parameters():
         if 'bias_table' in name:
@@ -116,7 +124,7 @@ def test_swin_is_near_stock(size, network):
     ours, pictures = packed(stock, network), torch.randn(2, 3, *size)
     with Calls() as calls:
         found = ours(pictures)
-    assert calls.inputs('scaled_dot_product') and not calls.inputs('roll')
+    assert attention.called and not calls.inputs('roll')
     for own, expected in zip(found, stock(pictures), strict=True):
         assert_near(own, expected, network)
 
