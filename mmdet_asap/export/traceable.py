@@ -30,7 +30,7 @@ Shapes = Sequence[tuple[int, int]]
 # The program holds the ops themselves, which ask again as they run.
 _FOR_ANY_SIZE = {
     *('contiguous', 'reshape', 'flatten', 'view', 'linear', 'matmul', 'einsum', 'topk'),
-    *('group_norm', 'layer_norm', 'multi_head_attention_forward'),
+    *('group_norm', 'layer_norm', 'multi_head_attention_forward', 'gru', 'lstm'),
 }
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from mmdet.models import BBoxHead, DETRHead, FCNMaskHead, SOLOV2Head
+from mmdet.models import BBoxHead, DETRHead, FCNMaskHead, MaskFormerHead, SOLOV2Head
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from torch import Tensor, export, nn
 from torch.utils import _pytree as pytree
@@ -88,6 +88,8 @@ def on_head_outputs(model: nn.Module, visit: Callable[..., Tensor | None]) -> It
 
     with ExitStack() as hooks:
         for module in model.modules():
+            if isinstance(module, MaskFormerHead):  # With a hook it would make every layer's masks.
+                continue
             if isinstance(module, BaseDenseHead | BBoxHead | FCNMaskHead | DETRHead | SOLOV2Head):
                 hooks.enter_context(module.register_forward_hook(hook))
         if (ranker := query_ranker(model)) is not None:

@@ -6,7 +6,7 @@ from mmengine import Config
 
 from mmdet_asap.errors import InputError
 from mmdet_asap.export.traceable import traceable
-from mmdet_asap.export.writing import trace
+from mmdet_asap.export.writing import on_head_outputs, trace
 from mmdet_asap.hosts.rle import as_rle
 from mmdet_asap.measure.exported import build_exporter
 from mmdet_asap.measure.nms.dense_heads import HEADS
@@ -71,6 +71,23 @@ def test_swin_and_deformable_attention_are_traced_for_any_size_and_batch():
         ExportedDetector('', runtime)(models.scenes()[:1])
     assert len(calls.inputs('deformable_attention')) == 2
     models.assert_same(ExportedDetector('', runtime), cfg, model, models.scenes())
+
+
+@pytest.mark.skipif(torch.__version__ < '2.10', reason='export needs torch 2.10')
+def test_a_recurrent_rescorer_is_traced_for_any_batch(tmp_path):
+    cfg = models.add_rescorer(config('retinanet'), 'GRU', tmp_path / 'rescorer.pth')
+    cfg.model.test_cfg.max_per_img = 10
+    runtime = Untraced(cfg)
+    model, runtime.graph = runtime.graph.model, trace(runtime.graph, runtime.metadata).module()
+    runtime.run = lambda *inputs: call(runtime.graph, inputs)
+    models.assert_same(ExportedDetector('', runtime), cfg, model, models.scenes())
+
+
+@pytest.mark.filterwarnings('error:mmdet_asap runs')
+def test_the_exporters_hooks_leave_mask2former_its_fast_decoder():
+    runtime = Untraced(models.modern('mask2former'))
+    with on_head_outputs(runtime.graph.model, lambda *_: None):
+        assert len(ExportedDetector('', runtime)(models.scenes()[:1])[0].masks) == 12
 
 
 def test_a_grey_model_behind_a_scale_factor():
