@@ -171,8 +171,35 @@ def _mask_of(maps: Tensor, padding: Tensor) -> Tensor:
     """The padding mask at a map's size. The runtimes' nearest resizing rounds in other ways."""
     for axis, length in enumerate(maps.shape[2:], 1):
         step = torch.full((1,), padding.shape[axis], dtype=torch.float32) / length
+        # OpenVINO's quotient can fall just short of a whole number.
+        step = torch.where(step.round() * length == padding.shape[axis], step.round(), step)
         padding = padding.index_select(axis, (torch.arange(length) * step).long())
     return padding
+
+
+def _encoder_proposals(
+    self: Any, memory: Tensor, memory_mask: Tensor, spatial_shapes: Shapes
+) -> tuple[Tensor, Tensor]:
+    """A two-stage DETR's box for each cell. Cells within 1% of an edge get none.
+
+    On a side of 50 cells the first lies right on that bound, and OpenVINO's division is inexact.
+    So whole numbers decide here.
+    """
+    boxes, are_inner = [], []
+    masks = memory_mask.split([height * width for height, width in spatial_shapes], 1)
+    for level, (mask, (height, width)) in enumerate(zip(masks, spatial_shapes, strict=True)):
+        real = (~mask).long().unflatten(1, (height, width))
+        sides = torch.stack([real[:, 0].sum(1), real[:, :, 0].sum(1)], 1)[:, None]
+        grid = torch.meshgrid(torch.arange(height), torch.arange(width), indexing='ij')
+        cells, size = torch.stack(grid[::-1], 2).flatten(0, 1), 0.05 * 2**level
+        is_inner = (100 * cells + 50 > sides) & (100 * cells + 50 < 99 * sides)
+        is_inner = is_inner[..., :1] & is_inner[..., 1:]
+        are_inner.append(is_inner if size < 0.99 else torch.zeros_like(is_inner))
+        boxes.append(F.pad((cells.float() + 0.5) / sides.float(), (0, 2), value=size))
+    is_void, shares = memory_mask[..., None] | ~torch.cat(are_inner, 1), torch.cat(boxes, 1)
+    memory = self.memory_trans_norm(self.memory_trans_fc(memory.masked_fill(is_void, 0)))
+    shares = shares.masked_fill(is_void, 0.5)
+    return memory, (shares / (1 - shares)).log().masked_fill(is_void, torch.inf)
 
 
 def _dino_decoder(
@@ -238,6 +265,7 @@ _FORMS: list[tuple[type, str, Callable[..., Any]]] = [
     (ShiftWindowMSA, 'forward', _shifted_windows),
     (models.DETR, 'pre_transformer', _detr_inputs),
     (models.DeformableDETR, 'pre_transformer', _deformable_inputs),
+    (models.DeformableDETR, 'gen_encoder_output_proposals', _encoder_proposals),
     (models.DINO, 'forward_decoder', _dino_decoder),
     (nn.MultiheadAttention, 'forward', _attention),
     (MultiScaleDeformableAttention, 'forward', _deformable_attention),

@@ -5,13 +5,17 @@ import torch
 from mmengine import Config
 
 from mmdet_asap.errors import InputError
-from mmdet_asap.export.traceable import traceable
+from mmdet_asap.export.traceable import _encoder_proposals, _mask_of, traceable
 from mmdet_asap.export.writing import on_head_outputs, trace
 from mmdet_asap.hosts.rle import as_rle
+from mmdet_asap.layers.tokens import as_tokens
 from mmdet_asap.measure.exported import build_exporter
 from mmdet_asap.measure.nms.dense_heads import HEADS
 from mmdet_asap.predict.exported import ExportedDetector
+from mmdet_asap.predict.metadata import INPUTS, Metadata
 from mmdet_asap.predict.pt2 import call
+from mmdet_asap.predict.resizing import ResizeRule
+from mmdet_asap.predict.runtimes import ONNXRuntimeSession, OpenVINOSession
 from tests.export import models
 from tests.hosts.small_models import Calls, config
 
@@ -88,6 +92,33 @@ def test_the_exporters_hooks_leave_mask2former_its_fast_decoder():
     runtime = Untraced(models.modern('mask2former'))
     with on_head_outputs(runtime.graph.model, lambda *_: None):
         assert len(ExportedDetector('', runtime)(models.scenes()[:1])[0].masks) == 12
+
+
+@pytest.mark.parametrize('runtime', models.RUNTIMES[1:])
+def test_a_runtime_masks_the_cells_that_stock_masks(runtime, tmp_path):
+    """On sides of 50 and 41 cells, quotients that should be 0.99 and 16 decide."""
+    pytest.importorskip('onnxscript')
+    model = models.exporter_of(models.modern('two_stage')).graph.model
+
+    class Proposals(torch.nn.Module):
+        def forward(self, maps, padding):
+            mask = _mask_of(maps, padding).flatten(1)
+            return _encoder_proposals(model, as_tokens(maps), mask, [maps.shape[2:]])[1]
+
+    maps, padding = torch.randn(2, 256, 41, 50), torch.zeros(2, 656, 800, dtype=torch.bool)
+    padding[1, 320:] = True
+    mask = torch.nn.functional.interpolate(padding[None].float(), (41, 50))[0].bool().flatten(1)
+    expected = model.gen_encoder_output_proposals(as_tokens(maps), mask, torch.tensor([[41, 50]]))
+    any_size = torch.export.Dim.AUTO
+    shapes = {2: any_size, 3: any_size}, {1: any_size, 2: any_size}
+    path, names = str(tmp_path / 'proposals.onnx'), dict(input_names=INPUTS[:2], verbose=False)
+    with torch.no_grad():
+        torch.onnx.export(Proposals().eval(), (maps, padding), path, dynamic_shapes=shapes, **names)
+    kind = OpenVINOSession if runtime == 'openvino' else ONNXRuntimeSession
+    (found,) = kind(path, Metadata([], ResizeRule(None, 'stretch')), 1).run(
+        maps.numpy(), padding.numpy()
+    )
+    torch.testing.assert_close(torch.from_numpy(found), expected[1], atol=1e-4, rtol=0)
 
 
 def test_a_grey_model_behind_a_scale_factor():
