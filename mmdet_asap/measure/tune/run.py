@@ -37,7 +37,8 @@ from mmdet_asap.predict.runtimes import installed_runtimes, runtimes_for
 _PROPOSALS, _GAMMAS = (500, 300, 100), (0.3, 0.5)
 _CALIBRATION = 32  # pictures, for an .onnx file in int8
 # Each round's part of the time budget. One that ends early leaves its time to the next.
-_WEIGHTS = dict(network=50, proposals=15, gamma=3, scale=15, file=30)
+_WEIGHTS = dict(network=50, proposals=15, gamma=3, scale=15)
+_FILES_WEIGHT = 10  # for each precision
 _LAST_EXPORT = 0.85  # of the time budget, which leaves time to score the files
 _HEADER = '# Written by `mmdet-asap tune`, whose next run in this folder replaces it.'
 _COLUMNS = (
@@ -104,7 +105,8 @@ class Tuner:
         self._save_config(best := search.reference)
         rounds = dict(network=[step.network for step in steps[1:]], **self._variations())
         rounds = {key: values for key, values in rounds.items() if values}
-        total = sum(map(_WEIGHTS.__getitem__, rounds)) + _WEIGHTS['file'] * bool(self.args.formats)
+        files = _FILES_WEIGHT * max(len(steps), 1) if self.args.formats else 0
+        total = sum(map(_WEIGHTS.__getitem__, rounds)) + files
         until = 0.0
         for key, values in rounds.items():
             until += _WEIGHTS[key] / total
