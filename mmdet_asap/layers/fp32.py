@@ -82,7 +82,9 @@ class PackedConv:
         self.packed_for: torch.Size | None = None
         # For another size of map oneDNN may reorder the weights. That is quick from blocks of a
         # power of two or from no blocks, but a hundred times slower from blocks of 48 channels.
-        self.reorders_quickly = (len(layer.weight) // layer.geometry.groups).bit_count() == 1
+        # Under AVX2 it takes such blocks for some widths of map, whatever the number of channels.
+        is_power = (len(layer.weight) // layer.geometry.groups).bit_count() == 1
+        self.reorders_quickly = is_power and instruction_set() == 'avx512'
         self.activation = layer.activation.name, list(layer.activation.scalars), ''
         # The op that adds onto a map has no other activations.
         self.can_add = layer.activation.name in ('none', 'relu')

@@ -211,7 +211,8 @@ def test_yoloxs_stem_is_stocks(precision):
 @pytest.mark.parametrize('precision', PRECISIONS)
 def test_weights_that_reorder_slowly_are_packed_for_one_size_only(precision):
     models = pair(nn.Sequential(nn.Conv2d(3, 48, 3), nn.Conv2d(48, 64, 1)), precision)
-    for side, packed in (9, [True, True]), (5, [False, True]), (9, [True, True]):
+    is_quick = torch.backends.cpu.get_cpu_capability() == 'AVX512'
+    for side, packed in (9, [True, True]), (5, [False, is_quick]), (9, [True, True]):
         calls = compare(*models, torch.randn(1, 3, side, side), precision).calls
         assert [given[1].is_mkldnn for op, given in calls if 'pointwise' in op] == packed
 
