@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from mmdet.models import DETRHead, SOLOV2Head
+from mmdet.models import DETRHead, MaskFormerHead, SOLOV2Head
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmdet.structures import DetDataSample
 from torch import Tensor, nn
@@ -92,6 +92,8 @@ class _LogitNoise:
         offset = np.zeros(rows.shape[1:], np.float32)
         if ranks_queries:  # If rounding swapped two of the chosen cells, every query would change.
             offset += _RANKING_NOISE * self.random.standard_normal(offset.shape, np.float32)
+        elif isinstance(head, MaskFormerHead):
+            pass  # These are features, and no logits.
         elif place != 1 or isinstance(head, SOLOV2Head):  # Other heads have their boxes there.
             offset += self.level * self.random.standard_normal(offset.shape, np.float32)
             offset -= rows.mean(0).numpy() if self.centre and len(rows) else 0

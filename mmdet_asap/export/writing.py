@@ -43,6 +43,7 @@ _LEAST_TORCH = '2.10'
 _ONNX_PACKAGES = 'onnx', 'onnxscript', 'onnxruntime'
 _MOST_ONNX_BYTES = 2000 * 10**6  # of weights; protobuf ends at 2 GiB
 _TRACED_PICTURE = 300, 400
+_HEADS = BaseDenseHead, BBoxHead, FCNMaskHead, DETRHead, SOLOV2Head
 
 
 def check_format(graph: Graph, suffix: str, network: str = 'fp32') -> None:
@@ -73,12 +74,13 @@ def on_head_outputs(model: nn.Module, visit: Callable[..., Tensor | None]) -> It
     """Calls `visit(tensor, head, place)` on each raw output of a head, as the model runs.
 
     `place` is the output's among the head's. A tensor that it returns replaces that output.
+    Mask2Former's head gives the maps of its pixel decoder.
     """
 
     def visited(head: nn.Module, place: int, tensor: Tensor) -> Tensor:
         return tensor if (new := visit(tensor, head, place)) is None else new
 
-    def hook(head: nn.Module, inputs: Any, outputs: Any) -> Any:
+    def hook(head: nn.Module, layer: nn.Module, inputs: Any, outputs: Any) -> Any:
         if isinstance(outputs, Tensor):
             return visited(head, 0, outputs)
         return tuple(
@@ -87,13 +89,12 @@ def on_head_outputs(model: nn.Module, visit: Callable[..., Tensor | None]) -> It
         )
 
     with ExitStack() as hooks:
-        for module in model.modules():
-            if isinstance(module, MaskFormerHead):  # With a hook it would make every layer's masks.
-                continue
-            if isinstance(module, BaseDenseHead | BBoxHead | FCNMaskHead | DETRHead | SOLOV2Head):
-                hooks.enter_context(module.register_forward_hook(hook))
-        if (ranker := query_ranker(model)) is not None:
-            hooks.enter_context(ranker.register_forward_hook(hook))
+        ranker = query_ranker(model)
+        for head in model.modules():
+            if isinstance(head, _HEADS) or head is ranker:
+                # With a hook of its own, a MaskFormerHead would make every layer's masks.
+                layer = head.pixel_decoder if isinstance(head, MaskFormerHead) else head
+                hooks.enter_context(layer.register_forward_hook(partial(hook, head)))
         yield
 
 

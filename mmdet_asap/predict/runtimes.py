@@ -89,7 +89,7 @@ class ONNXRuntimeSession:
         options = options or onnxruntime.SessionOptions()
         if metadata.network == 'int8' and sums_saturate():
             options.add_session_config_entry('session.disable_quant_qdq', '1')
-        options.intra_op_num_threads = int(threads or 0)
+        options.intra_op_num_threads = threads or 0
         try:
             self.session = onnxruntime.InferenceSession(path, options, ['CPUExecutionProvider'])
         except Exception as error:  # Its errors have no base of their own.
@@ -127,7 +127,7 @@ class OpenVINOSession:
         settings = {
             # Where it can, it would run everything in bf16, which is too coarse for coordinates.
             'INFERENCE_PRECISION_HINT': 'dynamic' if uses_bf16 else 'f32',
-            'INFERENCE_NUM_THREADS': int(threads or 0),
+            'INFERENCE_NUM_THREADS': threads or 0,
             'ENABLE_CPU_PINNING': False,
             'PERF_COUNT': profile,
         }

@@ -1,11 +1,14 @@
 """The graph that export traces, run as it is, against the model and MMDetection's pipeline."""
 
+import numpy as np
 import pytest
 import torch
 from mmengine import Config
 
 from mmdet_asap.errors import InputError
-from mmdet_asap.export.traceable import _encoder_proposals, _mask_of, traceable
+from mmdet_asap.export.check import _LogitNoise
+from mmdet_asap.export.detr_forms import _encoder_proposals, _mask_of
+from mmdet_asap.export.traceable import traceable
 from mmdet_asap.export.writing import on_head_outputs, trace
 from mmdet_asap.hosts.rle import as_rle
 from mmdet_asap.layers.tokens import as_tokens
@@ -88,10 +91,13 @@ def test_a_recurrent_rescorer_is_traced_for_any_batch(tmp_path):
 
 
 @pytest.mark.filterwarnings('error:mmdet_asap runs')
-def test_the_exporters_hooks_leave_mask2former_its_fast_decoder():
+def test_the_check_gets_mask2formers_maps_and_leaves_it_its_fast_decoder():
     runtime = Untraced(models.modern('mask2former'))
-    with on_head_outputs(runtime.graph.model, lambda *_: None):
+    noise, head = _LogitNoise(np.random.default_rng(0), 1, True), runtime.graph.model.panoptic_head
+    with on_head_outputs(runtime.graph.model, noise):
         assert len(ExportedDetector('', runtime)(models.scenes()[:1])[0].masks) == 12
+    assert len(noise.maps) == 1 + head.pixel_decoder.num_outs
+    assert not any(offset.any() for offset in noise.offsets)
 
 
 @pytest.mark.parametrize('runtime', models.RUNTIMES[1:])
