@@ -1,6 +1,7 @@
 """Times rivals in turns, so that a busy moment slows all of them alike."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -52,7 +53,8 @@ def race(
         outputs[name], first[name] = time_call(lambda: [call() for call in calls], device)  # noqa: B023
     passes: dict[Key, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
-        for name, calls in rivals.items():
+        # A slow rival leaves cold caches to the next, so that must not always be the same one.
+        for name, calls in random.Random().sample(list(rivals.items()), len(rivals)):
             if first[name] + sum(passes[name]) < 1000 * _PATIENCE * (rounds + 1):
                 _, ms = time_call(lambda: _run_each(calls), device, 0 if brief else TURN)  # noqa: B023
                 passes[name].append(ms)

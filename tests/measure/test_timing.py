@@ -26,8 +26,18 @@ def work(monkeypatch):
 def test_rivals_take_turns_and_cycle_over_their_inputs(work):
     rivals = {r: [partial(work, f'{r}{i}', 0.02 * (i + 1)) for i in range(2)] for r in 'ab'}
     timings = timing.race(rivals, 2, CPU)
-    assert [name for name, _ in work.log] == ['a0', 'a1', 'b0', 'b1'] * 3
+    log = ''.join(name for name, _ in work.log)
+    assert {log[:8], log[8:16], log[16:]} <= {'a0a1b0b1', 'b0b1a0a1'}
     assert timings['b'] == (pytest.approx(30), pytest.approx(0), ['b0', 'b1'])
+
+
+def test_the_rival_after_a_slow_one_does_not_pay_for_its_cold_caches(work):
+    def quick(name):
+        return work(name, 0.002 if work.log[-1][0] == 'stock' else 0.001)
+
+    rivals = {'stock': [partial(work, 'stock', 0.1)], **{n: [partial(quick, n)] for n in 'abcdefg'}}
+    timings = timing.race(rivals, 101, CPU, brief=True)
+    assert [timings[name].ms for name in 'abcdefg'] == pytest.approx([1] * 7)
 
 
 def test_the_first_pass_does_not_count(work):
