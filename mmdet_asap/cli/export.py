@@ -153,7 +153,8 @@ def _summary(model: 'Subject', files: list['Subject'], network: str) -> Iterator
         scores = [key for key in ('ap', 'mask_ap') if key in row and network != 'fp32']
         return ', '.join([f'{row["ms"]:,.1f} ms', *(f'{METRICS[k]} {row[k]:.1f}' for k in scores)])
 
-    yield f'The accelerated model in fp32, on {len(model.results)} images: {figures(model.row())}.'
+    images = f'{len(model.results)} image' + 's' * (len(model.results) > 1)
+    yield f'The accelerated model in fp32, on {images}: {figures(model.row())}.'
     for file in files:
         yield f'The file on {file.name}: {figures(row := file.row(model))}.'
         if 'matched' not in row:

@@ -81,6 +81,13 @@ def test_a_loss_that_only_fresh_pictures_show_is_caught(world):
     assert best.name == 'good' and world.rivals[0].verdict == 'loses too much'
 
 
+def test_a_loss_that_only_all_pictures_show_is_the_one_reported(world):
+    search = world(budget=0.3)
+    assert world.pick(('lossy', 0.1, lambda i: int(i == search.screening[0]))) is search.reference
+    (lossy,) = world.rivals
+    assert lossy.verdict == 'loses too much' and lossy.loss.value > 0.3 and lossy.pictures > 64
+
+
 def test_a_loss_within_the_budget_is_taken_and_stated(world):
     search = world(budget=5)
     best = world.pick(('lossy', 0.1, lambda index: int(index in search.confirming[::16])))

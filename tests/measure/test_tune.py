@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import mmdet
 import numpy as np
@@ -94,6 +95,30 @@ def test_it_leaves_one_file_with_the_models_detections(made_up_times, capsys):
     file, model = (Detector(f'out/tuned.{own}')(min(SCENES.iterdir())) for own in ('pt2', 'py'))
     assert file.scores.min() > 0.6 and file.boxes == pytest.approx(model.boxes, abs=0.01)
     assert "stock's detections" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ('winner', 'first_holds', 'spent', 'order'),
+    [
+        ('int8', True, 0, 'int8.pt2 int8.onnx bf16.onnx fp32.onnx bf16.pt2 fp32.pt2'),
+        ('bf16', True, 0, 'bf16.pt2 bf16.onnx int8.onnx fp32.onnx int8.pt2 fp32.pt2'),
+        ('bf16', True, 1, 'bf16.pt2'),
+        ('bf16', False, 1, 'bf16.pt2 fp32.onnx'),
+        (None, True, 1, 'fp32.onnx'),
+    ],
+)
+def test_a_safe_file_comes_first_and_then_the_most_promising(
+    winner, first_holds, spent, order, monkeypatch
+):
+    for backend in run.PRECISIONS.values():
+        monkeypatch.setattr(backend, 'runs_on', lambda _: True)
+    monkeypatch.setattr('mmdet_asap.layers.fp32._IS_SOUND', True)
+    args, clock = SimpleNamespace(formats=['onnx', 'pt2']), SimpleNamespace(spent=lambda: spent)
+    tuner, tried = SimpleNamespace(args=args, search=clock, best_file=None, notes=[]), []
+    for form in run.Tuner._forms(tuner, winner):
+        tuner.best_file = first_holds or bool(tried)
+        tried.append(''.join(form))
+    assert tried == order.split() and bool(tuner.notes) == bool(spent)
 
 
 def test_a_model_that_cannot_be_exported_gets_its_config_and_the_reason(made_up_times):

@@ -6,7 +6,6 @@ import re
 import shutil
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -141,8 +140,8 @@ class Tuner:
         )
 
     def tune_file(self, setting: Setting, yardstick: Candidate, folder: Path) -> None:
-        """Saves a file at once if its detections are known to be good. Others wait their turn."""
-        search, waiting = self.search, []
+        """Judges each file before the next export, which could take all the time that is left."""
+        search = self.search
         for network, path in self._files(setting, yardstick.setting.network, folder):
             own, runtimes = setting._replace(network=network), installed_runtimes(path)
             missing = sorted({*runtimes_for(path)} - {*runtimes})
@@ -160,23 +159,13 @@ class Tuner:
             ]
             rivals = search.time(yardstick, rivals) if rivals else []
             rivals.sort(key=lambda rival: -rival.speed_up)
-            known = [rival for rival in rivals if search.inherits(rival)]
-            waiting += [rival for rival in rivals if rival not in known]
-            self._save_file(search.pick(self.best_file, known))
+            self._save_file(search.pick(self.best_file, rivals))
             for rival in rivals:
                 rival.close()
-        self._save_file(search.pick(self.best_file, waiting))
 
     def _files(
         self, setting: Setting, likeliest: str | None, folder: Path
     ) -> Iterator[tuple[str, Path]]:
-        """Exports one safe file, and then others while there is time, the likeliest first."""
-        steps, _ = network_steps(list(PRECISIONS), torch.device('cpu'))
-        networks = sorted(
-            {'fp32', *(str(step.network) for step in steps)}, key=lambda n: (n != likeliest, n)
-        )
-        formats = [f'.{own}' for own in dict.fromkeys(self.args.formats)]
-        forms = dict.fromkeys([('fp32', formats[0]), *product(networks, formats[::-1])])
         reader = self.search.reference
         pictures = [reader.path(index) for index in self.search.screening[:_CALIBRATION]]
         try:
@@ -185,21 +174,36 @@ class Tuner:
         except ASAPError as error:
             self.notes.append(f'The model cannot be exported: {error}')
             return
-        works: dict[str, bool] = {}  # whether a format's first file could be written
-        for network, suffix in forms:
-            if any(works.values()) and self.search.spent() > _LAST_EXPORT:
-                self.notes.append('There was no time to try every file. Give more --minutes.')
-                return
-            if works.get(suffix, True):
+        failed = set()  # Where fp32 fails, the other precisions do too.
+        for network, suffix in self._forms(likeliest):
+            if ('fp32', suffix) not in failed:
                 self.search.log(f'Exporting a {suffix} file in {network}')
                 try:
                     exporter.write(path := folder / f'{network}{suffix}', network, pictures)
                 except ASAPError as error:
-                    works.setdefault(suffix, False)
+                    failed.add((network, suffix))
                     self.notes.append(f'There is no {suffix} file in {network}: {error}')
                 else:
-                    works[suffix] = True
                     yield network, path
+
+    def _forms(self, likeliest: str | None) -> Iterator[tuple[str, str]]:
+        """Precisions and formats: safe ones until a file is saved, then others while there is time.
+
+        A .pt2 computes as the model does in place, so it is safe in the winner's precision, and
+        slower or worse in any other. An .onnx in low precision is what may be much faster.
+        """
+        steps, _ = network_steps(list(PRECISIONS), torch.device('cpu'))
+        networks = [str(step.network) for step in reversed(steps)] or ['fp32']
+        networks.sort(key=lambda network: network != likeliest)
+        left = [(own, f'.{kind}') for kind in sorted({*self.args.formats}) for own in networks]
+        for form in (likeliest, '.pt2'), ('fp32', '.onnx'), ('fp32', '.pt2'):
+            if form in left and not self.best_file:
+                yield left.pop(left.index(form))
+        for form in left:
+            if self.search.spent() > _LAST_EXPORT:
+                self.notes.append('There was no time to try every file. Give more --minutes.')
+                return
+            yield form
 
     def _save_config(self, best: Candidate) -> None:
         """It has --cfg-options and the checkpoint, which were measured too, but not --data-root."""

@@ -200,8 +200,11 @@ class Search:
             own.verdict = 'too little time to tell'
             return
         bound = self.budget.bound(loss)
-        if loss.value > bound or self._loss(own, list(own.results)).value > bound:
+        scored = [index for index in own.results if index in self.reference.results]
+        if loss.value > bound:
             own.verdict = 'loses too much'
+        elif (overall := self._loss(own, scored)).value > bound:
+            own.loss, own.pictures, own.verdict = overall, len(scored), 'loses too much'
         elif own.pictures < LEAST_PICTURES or loss.margin > min(3 * bound, bound + 1):
             is_cut = own.pictures < len(self.confirming)
             own.verdict = f'too {"little time" if is_cut else "few pictures"} to tell'
@@ -233,8 +236,7 @@ class Search:
         return own.loss
 
     def _loss(self, own: Candidate, pictures: Sequence[int]) -> Loss:
-        known = self.reference.results
-        return self.truth.loss({i: own.results[i] for i in pictures if i in known}, known)
+        return self.truth.loss({i: own.results[i] for i in pictures}, self.reference.results)
 
 
 def _beats(own: Candidate, best: Candidate) -> bool:
